@@ -1,0 +1,21 @@
+"""Latent-variable models fitted by expectation-maximisation in JAX."""
+
+from jaxem import families
+from jaxem.analysis.elbo import Bound, elbo
+from jaxem.core import constraints
+from jaxem.core.batch import Batch, as_batch
+from jaxem.core.family import Family, Moments
+from jaxem.core.model import Largest, LatentVariableModel, Search, Start
+from jaxem.core.posteriors import Categorical, PointMass, Posterior
+from jaxem.engine.loop import Result, run
+from jaxem.engine.verdict import Status
+from jaxem.families.prior import Prior
+from jaxem.fitting.density import Density
+from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, MonotonicityError
+from jaxem.fitting.fit import fit
+from jaxem.fitting.result import Fit
+from jaxem.models.bayesian import BayesianGMM
+from jaxem.models.gmm import GMM
+from jaxem.models.kde import KDE
+from jaxem.models.kmeans import KMeans
+from jaxem.models.mixture import Mixture

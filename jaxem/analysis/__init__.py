@@ -1,0 +1,1 @@
+"""Questions about fits: the bound, and which model to choose."""

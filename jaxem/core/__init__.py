@@ -1,0 +1,1 @@
+"""The interfaces that models implement, and the data that they receive."""

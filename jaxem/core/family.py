@@ -1,0 +1,203 @@
+"""The distribution of one component of a mixture."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxem.core.ascent import Ascent, Slope, slope
+from jaxem.core.batch import Batch
+from jaxem.core.data import Dataset
+from jaxem.core.fixed import Fixed, count_fixed, keep_where, overlay
+from jaxem.core.model import Params
+from jaxem.core.module import Module
+from jaxem.core.posteriors import Assignment
+from jaxem.core.precision import cast_floats
+from jaxem.core.summary import Summary
+
+
+class Moments(NamedTuple):
+    """Sums over rows, each row weighted by a component's responsibility r.
+
+    Attributes:
+        count: Σ r.
+        total: Σ r·statistics(x).
+    """
+
+    count: Any
+    total: Any
+
+
+class Family(Module):
+    """A parametric distribution p(x | θ), written for one row and one component.
+
+    A subclass gives `constraints` and `log_prob`. With those alone, the M-step is numerical; add
+    `m_step`, and `statistics` unless Σ r·x is enough, for a closed form.
+
+    The methods with plural names act on all components at once, with the component as the first
+    axis of every parameter. They default to the singular ones, and exist to be made faster.
+
+    Attributes:
+        constraints: A dictionary from each parameter's name to its constraint.
+        shift_invariant: Whether the family reads `batch.centred`, so the data may be centred.
+        handles_missing: Whether NaN cells are allowed.
+    """
+
+    constraints: Any
+    shift_invariant: Any = False
+    handles_missing: Any = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A parent's fast path must not hide what a subclass has rewritten.
+        for singular, plurals in _PLURALS.items():
+            for plural in plurals:
+                if singular in vars(cls) and plural not in vars(cls):
+                    setattr(cls, plural, getattr(Family, plural))
+
+    # One component
+
+    @abstractmethod
+    def log_prob(self, params: Params, x: Float[Array, " column"]) -> Float[Array, ""]:
+        """log p(x | θ)."""
+
+    def statistics(self, params: Params, x: Float[Array, " column"]) -> Any:
+        """The sufficient statistics of one row, as a pytree."""
+        return x
+
+    def m_step(self, params: Params, stats: Moments) -> Params:
+        """The θ that maximises Σ r·log p(x | θ) + log prior."""
+        raise NotImplementedError(f"{type(self).__name__} has no closed-form M-step")
+
+    def log_prior(self, params: Params) -> Any:
+        """log p(θ), up to a constant."""
+        return 0.0
+
+    def sample(self, key: PRNGKeyArray, params: Params) -> Float[Array, " column"]:
+        """One random row."""
+        raise NotImplementedError(f"{type(self).__name__} does not define sample")
+
+    def initial(self, summary: Summary) -> Params:
+        """A θ for the first M-step to begin from."""
+        n_columns = len(summary.centre)
+        return {name: c.neutral(n_columns) for name, c in self.constraints.items()}
+
+    # All components
+
+    def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """log p(x | θₖ) for each row and component."""
+        each_row = jax.vmap(self.log_prob, (None, 0))
+        values = jax.vmap(each_row, (0, None))(cast_floats(params, batch.dtype), batch.x)
+        if values.ndim != 2:
+            raise TypeError(
+                f"{type(self).__name__}.log_prob must return one number for a row, not shape "
+                f"{values.shape[2:]}; end it with .sum()"
+            )
+        return values.T
+
+    def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
+        """Each component's `Moments` over one batch."""
+        r = q.probs.T * batch.weights[None]
+        each_row = jax.vmap(self.statistics, (None, 0))
+        terms = jax.vmap(each_row, (0, None))(cast_floats(params, batch.dtype), batch.x)
+        total = jax.tree.map(lambda t: jnp.einsum("kb,kb...->k...", r, t.astype(r.dtype)), terms)
+        return Moments(r.sum(axis=1), total)
+
+    def m_steps(self, params: Params, stats: Moments, fixed: Fixed) -> Params:
+        """Each component's M-step. One with no rows keeps its θ."""
+        new = jax.vmap(self.m_step)(params, stats)
+        new = {name: jnp.reshape(new[name], jnp.shape(old)) for name, old in params.items()}
+        return overlay(keep_where(stats.count == 0, params, new), fixed)
+
+    def log_priors(self, params: Params) -> Any:
+        """The sum of the components' log priors."""
+        return jax.vmap(lambda one: jnp.sum(self.log_prior(one)))(params).sum()
+
+    def samples(
+        self, key: PRNGKeyArray, params: Params, labels: Int[Array, " row"]
+    ) -> Float[Array, "row column"]:
+        """One random row from each of the named components."""
+
+        def one(draw: tuple[PRNGKeyArray, Array]) -> Array:
+            return jnp.atleast_1d(self.sample(draw[0], jax.tree.map(lambda a: a[draw[1]], params)))
+
+        return jax.lax.map(one, (jax.random.split(key, len(labels)), labels), batch_size=1024)
+
+    def is_closed_form(self, fixed: Fixed) -> bool:
+        """Whether `m_steps` is exact with these parameters fixed.
+
+        Fixing one parameter changes the best value of another, which `m_step` cannot know. A lone
+        parameter with independent entries has no such coupling.
+        """
+        if type(self).m_step is Family.m_step:
+            return False
+        kinds = list(self.constraints.values())
+        return not fixed or (len(kinds) == 1 and kinds[0].is_elementwise)
+
+    def gather(self, params: Params, batch: Batch, q: Assignment, fixed: Fixed) -> Moments:
+        """What the M-step needs from one batch: moments, or else the slope of Q."""
+        if self.is_closed_form(fixed):
+            return self.moments(params, batch, q)
+        r = q.probs.T * batch.weights[None]
+        return Moments(r.sum(axis=1), slope(self, params, batch, r, fixed))
+
+    def maximise(self, params: Params, stats: Moments, fixed: Fixed) -> Params | Ascent:
+        """The M-step: exact, or else the beginning of a numerical one."""
+        if isinstance(stats.total, Slope):
+            return Ascent(self, params, stats.total, fixed)
+        return self.m_steps(params, stats, fixed)
+
+    # As in LatentVariableModel, for all components
+
+    def validate(self, data: Dataset) -> None:
+        """Raise a ValueError for rows outside the support."""
+
+    def check_fixed(self, params: Params, fixed: Fixed) -> None:
+        """Raise a ValueError for fixed values that the M-step cannot honour."""
+
+    def adapt(self, summary: Summary, n_components: int) -> Self:
+        """The family with its floors and priors scaled to the data."""
+        return self
+
+    def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:
+        """Move a given θ into the set that the M-step searches."""
+        return overlay(params, fixed)
+
+    def width(self, n_columns: int) -> int:
+        """About how many numbers a pass holds for each row and component."""
+        return n_columns
+
+    def rounding(self, params: Params, weights: Array, batch: Batch) -> Any:
+        """The error in one row's evidence that ill-conditioning adds to ordinary rounding."""
+        return 0.0
+
+    def n_params(self, params: Params, fixed: Fixed) -> int:
+        """The number of free parameters."""
+        return sum(
+            c.n_free(np.shape(params[name])) - count_fixed(c, params[name], fixed.get(name))
+            for name, c in self.constraints.items()
+        )
+
+    def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
+        """How each degenerate component has collapsed, given the number of rows in each."""
+        return {}
+
+    def notes(self, data: Dataset) -> list[str]:
+        """What a user should know about the data, as this family sees it."""
+        return []
+
+    @property
+    def has_prior(self) -> bool:
+        """Whether there is a prior, which an unused component would still pay."""
+        return type(self).log_prior is not Family.log_prior
+
+
+_PLURALS = {
+    "log_prob": ("log_probs",),
+    "statistics": ("moments",),
+    "m_step": ("m_steps",),
+    "sample": ("samples",),
+}

@@ -1,0 +1,68 @@
+"""Immutable objects that pass through `jit` with no registration or decorator."""
+
+from abc import ABCMeta
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+
+class _Sealing(ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        instance._seal()
+        return instance
+
+
+class Module(metaclass=_Sealing):
+    """A pytree of whatever attributes `__init__` sets.
+
+    Floats, arrays and other modules are traced, so changing one compiles nothing. Integers,
+    strings, booleans and functions are static, so they may set shapes and choose branches.
+    """
+
+    _traced: tuple[str, ...]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed. `__init__` does not run again."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        copy._seal()
+        return copy
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_traced" in vars(self):
+            raise AttributeError(
+                f"{type(self).__name__} is immutable; use .replace({name}=...) for a changed copy"
+            )
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        public = (f"{k}={v!r}" for k, v in vars(self).items() if not k.startswith("_"))
+        return f"{type(self).__name__}({', '.join(public)})"
+
+    def _seal(self) -> None:
+        # Decided once: JAX rebuilds pytrees around placeholders, which must not change sides.
+        vars(self)["_traced"] = tuple(sorted(k for k, v in vars(self).items() if _is_traced(v)))
+
+    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        attributes, traced = vars(self), self._traced
+        static = tuple(item for item in attributes.items() if item[0] not in traced)
+        return [attributes[name] for name in traced], static
+
+    @classmethod
+    def _unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
+        instance = object.__new__(cls)
+        vars(instance).update(static)
+        vars(instance).update(zip(instance._traced, children, strict=True))
+        return instance
+
+
+def _is_traced(value: Any) -> bool:
+    leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, Module))
+    kinds = (float, np.floating, np.ndarray, jax.Array, Module)
+    return bool(leaves) and all(isinstance(leaf, kinds) for leaf in leaves)

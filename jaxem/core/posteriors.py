@@ -1,0 +1,159 @@
+"""Distributions q(Z) over each row's latent variable."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import entr
+from jaxtyping import Array, Float, Int
+
+from jaxem.core.module import Module
+from jaxem.core.precision import keeps_precision
+
+
+class Posterior(Module):
+    """What an E-step returns.
+
+    Attributes:
+        log_evidence: Each row's term of the objective, which is log p(x | θ) in plain EM.
+        log_confidence: The log probability of each row's mode, which ICL sums.
+    """
+
+    log_evidence: Float[Array, " row"]
+    log_confidence: Any = 0.0
+
+    @abstractmethod
+    def entropy(self) -> Float[Array, " row"]:
+        """H(q) for each row."""
+
+    @abstractmethod
+    def mode(self) -> Array:
+        """The most probable value of each row's latent variable."""
+
+    def given(self, labels: Int[Array, " row"]) -> Self:
+        """This posterior with all mass on each known label; -1 leaves a row as it is."""
+        raise TypeError(f"labels need a discrete latent variable, not {type(self).__name__}")
+
+
+class Categorical(Posterior):
+    """q(z = k) ∝ exp(log_joint[k] / T), which maximises E_q[log p(x, z)] + T·H(q).
+
+    That maximum, T·logsumexp(log_joint / T), is the log evidence.
+
+    Attributes:
+        probs: The responsibilities, one row per row of data.
+    """
+
+    @keeps_precision
+    def _normalise(self, log_joint: Any, temperature: Any) -> tuple[Array, Array, Array]:
+        log_joint = jnp.asarray(log_joint)
+        # A CPU vectorises along the last axis, so the longer axis goes there.
+        axis = int(log_joint.shape[1] > log_joint.shape[0])
+        scores = log_joint if axis else log_joint.T
+        lowest = jnp.finfo(scores.dtype).min
+        top = lax.stop_gradient(jnp.maximum(scores.max(axis, keepdims=True), lowest))
+        temperature = jnp.asarray(temperature, scores.dtype)
+        odds = jnp.exp((scores - top) * (1 / temperature))
+        total = odds.sum(axis, keepdims=True)
+        probs, log_total = odds * (1 / total), jnp.log(total).squeeze(axis)
+        evidence = top.squeeze(axis) + temperature * log_total
+        return probs if axis else probs.T, evidence, -log_total
+
+    def __init__(self, log_joint: Float[Array, "row component"], temperature: Any = 1.0) -> None:
+        self.probs, self.log_evidence, self.log_confidence = self._normalise(log_joint, temperature)
+
+    @classmethod
+    def from_probs(cls, probs: Float[Array, "row component"]) -> Self:
+        """Any distribution, such as a trial q for `elbo`. It carries no evidence."""
+        return object.__new__(cls).replace(probs=probs, log_evidence=None)
+
+    @keeps_precision
+    def entropy(self) -> Float[Array, " row"]:
+        """H(q) for each row."""
+        return entr(self.probs).sum(axis=1)
+
+    @keeps_precision
+    def mode(self) -> Int[Array, " row"]:
+        """The most probable component of each row."""
+        return first_minimum(-jnp.asarray(self.probs).T)[1]
+
+    @keeps_precision
+    def expect(self, values: Float[Array, "row component"]) -> Float[Array, " row"]:
+        """E_q[values] for each row. An impossible component adds 0, even if its value is -∞."""
+        probs = jnp.asarray(self.probs).T
+        return (probs * jnp.where(probs > 0, values.T, 0)).sum(axis=0)
+
+    @keeps_precision
+    def total(self, values: Float[Array, "row value"]) -> Float[Array, "component value"]:
+        """Σₙ q(zₙ = k)·values[n], for each component k."""
+        return jnp.matmul(self.probs.T, values)
+
+    def given(self, labels: Int[Array, " row"]) -> Self:
+        """This posterior with all mass on each known label; -1 leaves a row as it is."""
+        probs = self.probs.T
+        certain = jnp.arange(len(probs), dtype=labels.dtype)[:, None] == labels
+        return self.replace(
+            probs=jnp.where(labels < 0, probs, certain.astype(probs.dtype)).T,
+            log_confidence=jnp.where(labels < 0, self.log_confidence, 0),
+        )
+
+
+class PointMass(Posterior):
+    """All mass on one component: `Categorical` in the limit T → 0."""
+
+    def __init__(
+        self, labels: Int[Array, " row"], log_evidence: Float[Array, " row"], n_components: int
+    ) -> None:
+        self.labels = labels
+        self.log_evidence = log_evidence
+        self.n_components = n_components
+
+    @classmethod
+    def at_best(cls, log_joint: Float[Array, "row component"]) -> Self:
+        """Put each row in its most probable component."""
+        cost, labels = first_minimum(-log_joint.T)
+        return cls(labels, -cost, log_joint.shape[1])
+
+    @property
+    @keeps_precision
+    def probs(self) -> Float[Array, "row component"]:
+        """The responsibilities, each 0 or 1."""
+        dtype = self.log_evidence.dtype
+        return jax.nn.one_hot(self.labels, self.n_components, dtype=dtype, axis=0).T
+
+    @keeps_precision
+    def entropy(self) -> Float[Array, " row"]:
+        """Zero for each row."""
+        return jnp.zeros_like(self.log_evidence)
+
+    def mode(self) -> Int[Array, " row"]:
+        """Each row's component."""
+        return self.labels
+
+    @keeps_precision
+    def expect(self, values: Float[Array, "row component"]) -> Float[Array, " row"]:
+        """Each row's value at its own component."""
+        return jnp.take_along_axis(values, self.labels[:, None], axis=1)[:, 0]
+
+    @keeps_precision
+    def total(self, values: Float[Array, "row value"]) -> Float[Array, "component value"]:
+        """The sum of `values` over each component's rows."""
+        return jax.ops.segment_sum(values, self.labels, self.n_components, mode="promise_in_bounds")
+
+    def given(self, labels: Int[Array, " row"]) -> Self:
+        """This posterior with all mass on each known label; -1 leaves a row as it is."""
+        return self.replace(labels=jnp.where(labels < 0, self.labels, labels))
+
+
+Assignment = Categorical | PointMass
+
+
+def first_minimum(
+    costs: Float[Array, "component row"],
+) -> tuple[Float[Array, " row"], Int[Array, " row"]]:
+    """Each row's lowest cost and its place. On a CPU, two `min`s are faster than one `argmin`."""
+    lowest = costs.min(axis=0)
+    places = lax.broadcasted_iota(jnp.float32, costs.shape, 0)
+    return lowest, jnp.where(costs == lowest, places, len(costs) - 1).min(axis=0).astype(jnp.int32)

@@ -1,0 +1,1 @@
+"""One pass over the data, one iteration, and the loops around them. It knows no model."""

@@ -1,0 +1,165 @@
+"""The data laid out in cache-sized blocks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxem.core.batch import Batch
+from jaxem.core.data import Dataset
+from jaxem.core.module import Module
+from jaxem.core.precision import wide
+from jaxem.engine.threads import parallel_map
+
+_MOST_COLUMNS_ROWS_LAST = 32
+
+
+class Blocks(Module):
+    """Rows in equal blocks, the last of them padded with a real row of weight 0.
+
+    A block of few columns is stored with the row axis last, where a CPU can vectorise along it.
+    `weights` and `index` are None where they follow from `n_rows`.
+    """
+
+    def __init__(
+        self,
+        x: Float[Array, "block first second"],
+        origin: Float[Array, " column"],
+        n_rows: Any,
+        weights: Float[Array, "block row"] | None,
+        index: Int[Array, "block row"] | None,
+        labels: Int[Array, "block row"] | None,
+        missing: int,
+    ) -> None:
+        self.x = x
+        self.origin = origin
+        self.n_rows = n_rows
+        self.weights = weights
+        self.index = index
+        self.labels = labels
+        self.missing = missing
+
+    @property
+    def size(self) -> int:
+        """The number of rows in a block."""
+        return self.x.shape[2 if _rows_last(len(self.origin)) else 1]
+
+    @property
+    def n_used(self) -> Any:
+        """The number of blocks that hold data."""
+        return (self.n_rows + self.size - 1) // self.size
+
+    def batch(self, i: Any) -> Batch:
+        """Block `i`."""
+
+        def block(array: Any) -> Any:
+            if array is None:
+                return None
+            return lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
+
+        x, weights, index, labels = map(block, (self.x, self.weights, self.index, self.labels))
+        places = jnp.arange(self.size, dtype=jnp.int32)
+        if weights is None:
+            n_left = jnp.minimum(self.n_rows - i * self.size, self.size).astype(jnp.int32)
+            weights = (places < n_left).astype(x.dtype)
+        if index is None:
+            index = jnp.minimum(i * self.size + places, self.n_rows - 1).astype(jnp.int32)
+        x = x.T if _rows_last(len(self.origin)) else x
+        return Batch(x, self.origin, weights, index, labels, self.missing)
+
+    def per_row(self, values: np.ndarray, dtype: Any, padding: Any = None) -> np.ndarray:
+        """One value per row, in blocks. The padding repeats the last value by default."""
+        out = _aligned((len(self.x), self.size), dtype)
+        flat = out.reshape(-1)
+        flat[: len(values)] = values
+        flat[len(values) :] = values[-1] if padding is None else padding
+        return out
+
+
+def block_size(width: int, n_rows: int) -> int:
+    """Rows per block, for a pass that holds `width` numbers per row.
+
+    On a CPU a block's arrays should stay in cache, yet be long enough for a fast matrix product.
+    """
+    if jax.default_backend() == "cpu":
+        most = max(min(2**16 // width, 4096), min(2**18 // width, 256), 1)
+    else:
+        most = max(2**26 // width, 1)
+    most = 1 << (most.bit_length() - 1)
+    n_blocks = -(-n_rows // most)
+    return min(most, _round_up(max(-(-n_rows // n_blocks), 8), steps=4))
+
+
+def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = None) -> Blocks:
+    """Centre, cast and lay out validated data, in one copy that JAX then shares.
+
+    There is room for one of a few block counts, so that similar row counts share a program.
+    """
+    n_rows, n_columns = data.x.shape
+    n_used = -(-n_rows // size)
+    shape = (n_columns, size) if _rows_last(n_columns) else (size, n_columns)
+    dtype = min(data.dtype, wide())
+    x = _aligned((capacity or _round_up(n_used, steps=1), *shape), dtype)
+    by_row = x.swapaxes(1, 2) if _rows_last(n_columns) else x
+    # Subtract in the wider of the two precisions, from an origin that both can hold.
+    exact = np.result_type(data.x.dtype, dtype)
+    origin = origin.astype(min(exact, wide()))
+    step = max(1, 2**18 // (size * n_columns))
+
+    def fill(first: int) -> None:
+        rows = data.x[first * size : (first + step) * size]
+        if short := -len(rows) % size:
+            rows = np.concatenate([rows, np.broadcast_to(rows[-1], (short, n_columns))])
+        source = rows.reshape(-1, size, n_columns)
+        target, shift = by_row[first : first + len(source)], origin
+        if _rows_last(n_columns):
+            source, target, shift = source.swapaxes(1, 2), target.swapaxes(1, 2), origin[:, None]
+        np.subtract(source, shift, out=target, dtype=exact, casting="unsafe")
+
+    parallel_map(fill, range(0, n_used, step))
+    parts: Any = (x, origin.astype(wide()), np.array(n_rows), None, None, None, data.missing)
+    blocks = Blocks(*parts)
+    blocks = blocks.replace(
+        weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
+        index=None if data.index is None else blocks.per_row(data.index, np.int32),
+        labels=None if data.labels is None else blocks.per_row(data.labels, np.int32),
+    )
+    return jax.device_put(blocks, may_alias=True)
+
+
+def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blocks:
+    """Lay out a batch from within a traced function."""
+    n_rows, n_columns = batch.centred.shape
+
+    def split(values: Any, mode: str = "edge") -> Any:
+        if values is None:
+            return None
+        padded = jnp.pad(values, [(0, -n_rows % size)] + [(0, 0)] * (values.ndim - 1), mode)
+        return padded.reshape(-1, size, *values.shape[1:])
+
+    origin = origin.astype(batch.dtype)
+    x = split(batch.x - origin[None])
+    x = x.swapaxes(1, 2) if _rows_last(n_columns) else x
+    weights, labels = split(batch.weights, "constant"), split(batch.labels)
+    return Blocks(x, origin.astype(wide()), n_rows, weights, None, labels, batch.missing)
+
+
+def _rows_last(n_columns: int) -> bool:
+    return n_columns <= _MOST_COLUMNS_ROWS_LAST
+
+
+def _round_up(n: int, steps: int) -> int:
+    """The next size at or above `n`, of `steps` sizes to each doubling."""
+    unit = max(1, (1 << (n.bit_length() - 1)) // steps)
+    return -(-n // unit) * unit
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Memory that XLA can use in place. Pages that are never written cost nothing."""
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(n_bytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)

@@ -1,0 +1,176 @@
+"""The iteration driven from the host, which adds threads, progress and Ctrl-C."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.core.data import Dataset
+from jaxem.core.model import LatentVariableModel, Params, Start
+from jaxem.core.precision import wide
+from jaxem.engine import iteration
+from jaxem.engine.blocks import Blocks, block_size, pack
+from jaxem.engine.iteration import Scalars, State
+from jaxem.engine.loop import iterate
+from jaxem.engine.monitor import Monitor
+from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows
+from jaxem.engine.verdict import Level, Settings, Status
+
+# Costs are rough nanoseconds on one core. They are estimated, never timed, so that what a fit
+# does depends on its seed and not on the machine's load.
+_PASS_OVERHEAD = 2e4
+_WORTH_THREADS = 1.5e6
+_ONE_DISPATCH = 2e8
+_SLOTS = 256
+
+# The second M-step from labels takes its moments about the right means.
+_STEPS_FROM_LABELS = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Path:
+    """One start's state, and the objectives that led to it."""
+
+    state: State
+    history: tuple[float, ...] = ()
+
+    @functools.cached_property
+    def scalars(self) -> Scalars:
+        """The state's scalars, as Python floats."""
+        return self.state.scalars
+
+    @property
+    def status(self) -> Status:
+        """Why the path stopped, if it has."""
+        return Status(int(self.scalars.status))
+
+    @property
+    def objective(self) -> float:
+        """The last accepted objective."""
+        return self.scalars.level.objective
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """The last accepted θ, as NumPy arrays."""
+        return jax.tree.map(np.array, self.state.params)
+
+    def resumed(self, **changes: Any) -> "Path":
+        """This path, set running again."""
+        return Path(self.state.with_scalars(status=Status.RUNNING, **changes), self.history)
+
+
+def pass_cost(width: int, data: Dataset) -> float:
+    """About how many nanoseconds one core takes for one pass."""
+    per_value = (1 + data.n_columns / 32) * data.dtype.itemsize / 3 * (1 + 2 * data.missing)
+    return _PASS_OVERHEAD + len(data) * width * per_value
+
+
+def origin_for(model: LatentVariableModel, data: Dataset) -> np.ndarray:
+    """The point to centre the data on."""
+    return data.summary.centre if model.shift_invariant else np.zeros(data.n_columns)
+
+
+class Driver:
+    """Runs one model on one data set, from any number of starts.
+
+    Small data, and any data on an accelerator, takes many steps in each dispatch. Large data on a
+    CPU takes one at a time, shared among the cores. `example` is one of the starts, and `whole` is
+    the data of which `data` may be a sample.
+    """
+
+    def __init__(
+        self,
+        model: LatentVariableModel,
+        data: Dataset,
+        example: Start,
+        monitor: Monitor,
+        whole: Dataset,
+    ) -> None:
+        self.model, self.data, self.monitor = jax.device_put(model), data, monitor
+        self.width = model.width(example.params, data.n_columns)
+        self.cost = pass_cost(self.width, data)
+        self.origin = origin_for(model, whole)
+        self.blocks = pack(data, self.origin, block_size(self.width, len(data)))
+        self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
+        if self.in_one_program and example.labels is not None and data.labels is None:
+            # One program then serves both to turn labels into a start and to go on from it.
+            self.blocks = self._labelled(np.full(len(data), -1))
+
+    def begin(self, start: Start, settings: Settings) -> Path:
+        """A path at its start, not yet evaluated."""
+        params = jax.tree.map(self._as_float, start.params)
+        if start.labels is None:
+            return Path(iteration.begin(params))
+        labels, known = start.labels, self.data.labels
+        blocks = self._labelled(labels if known is None else np.where(known < 0, labels, known))
+        path, settings = Path(iteration.begin(params)), settings._replace(checked=False)
+        state = self._steps(path, settings, _STEPS_FROM_LABELS, blocks).state
+        return Path(iteration.begin(state.probe))
+
+    def advance(self, path: Path, settings: Settings, n_steps: float = np.inf) -> Path:
+        """Go on for `n_steps` steps, or until the path stops."""
+        path = self._steps(path, settings, n_steps, self.blocks)
+        while path.status == Status.DECREASED:
+            fall, noise = path.objective - path.scalars.rejected, self._measure_noise(path)
+            if not path.scalars.measured < fall <= noise:
+                break
+            path = self._steps(path.resumed(measured=noise), settings, n_steps, self.blocks)
+        return path
+
+    def total(self, term: Term, *args: Any) -> Any:
+        """`term(model, *args, batch)` merged over the data."""
+        return self._passes(self.blocks).total(term, self.model, *args)
+
+    def rows(self, term: Term, params: Params) -> Any:
+        """`term(model, params, batch)` for every row."""
+        return map_rows(term, (self.model, params), self.data, self.origin, self.width)
+
+    def level(self, params: Params, settings: Settings) -> Level:
+        """The objective at `params`."""
+        return self._steps(Path(iteration.begin(params)), settings, 1, self.blocks).scalars.level
+
+    def _steps(self, path: Path, settings: Settings, n_steps: float, blocks: Blocks) -> Path:
+        passes = None if self.in_one_program else self._passes(blocks)
+        history = list(path.history)
+        while n_steps > 0 and path.status == Status.RUNNING:
+            before = path.scalars
+            if passes is None:
+                n = int(min(n_steps, _SLOTS, max(_ONE_DISPATCH / self.cost, 8)))
+                arguments = (self.model, path.state, settings, blocks, n)
+                state, objectives = compiled(iterate, _SLOTS)(*arguments)
+                path = Path(state)
+            else:
+                n, path = 1, Path(iteration.step(self.model, path.state, settings, passes))
+                objectives = [path.objective]
+            history += np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)].tolist()
+            self.monitor.count(int(path.scalars.n_passes - before.n_passes), path.objective)
+            n_steps -= n
+        vars(path)["history"] = tuple(history)
+        return path
+
+    def _measure_noise(self, path: Path) -> float:
+        """How far the objective moves when θ changes only in its last digits.
+
+        A log-density can lose digits inside, as x·log λ - log x! does for large counts. No formula
+        foresees that, so it is measured before a fall is blamed on the model.
+        """
+        rng, eps = np.random.default_rng(0), np.finfo(self.blocks.x.dtype).eps
+        settings = Settings(0.0, False, 0, np.inf, True)
+
+        def nudge(value: np.ndarray) -> np.ndarray:
+            return (value * (1 + eps * rng.uniform(-4, 4, value.shape))).astype(value.dtype)
+
+        levels = [self.level(jax.tree.map(nudge, path.params), settings) for _ in range(8)]
+        return 4 * float(np.ptp([level.objective for level in levels]))
+
+    def _passes(self, blocks: Blocks) -> HostPasses:
+        return HostPasses(blocks, 1 + int(_ONE_DISPATCH / self.cost * len(self.data) / blocks.size))
+
+    def _labelled(self, labels: np.ndarray) -> Blocks:
+        return self.blocks.replace(labels=jax.device_put(self.blocks.per_row(labels, np.int32)))
+
+    def _as_float(self, value: Any) -> np.ndarray:
+        value = np.asarray(value)
+        return value.astype(min(np.result_type(value, self.data.dtype), wide()), copy=False)

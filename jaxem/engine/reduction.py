@@ -1,0 +1,185 @@
+"""The one reduction: a sum over blocks of rows. Only this file shares rows among threads."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxem.core.data import Dataset
+from jaxem.core.model import Largest
+from jaxem.core.precision import wide
+from jaxem.engine.blocks import Blocks, block_size, pack
+from jaxem.engine.hoist import hoist
+from jaxem.engine.threads import n_workers, parallel_map
+
+Term = Callable[..., Any]
+"""A function of some arguments and, last, a batch."""
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+    """`function` under `jit`, with its first arguments fixed and its products in full precision."""
+
+    def traced(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*static, *args)
+
+    traced.__name__ = function.__name__
+    # Each core already has its own rows; XLA splitting a block again only makes cores wait.
+    return jax.jit(
+        traced, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    )
+
+
+def merge(first: Any, second: Any) -> Any:
+    """The statistics of two sets of rows together."""
+
+    def one(a: Any, b: Any) -> Any:
+        if isinstance(a, Largest):
+            return jax.tree.map(functools.partial(jnp.where, b.key > a.key), b, a)
+        return a + b.astype(a.dtype)
+
+    return jax.tree.map(one, first, second, is_leaf=_is_largest)
+
+
+def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any, stop: Any) -> Any:
+    """Merge `term(*args, batch)` over a range of blocks, losing no digits as the range grows."""
+    one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(start))
+
+    def empty(shape: Any) -> Any:
+        if isinstance(shape, Largest):
+            zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shape)
+            return zeros._replace(key=zeros.key - jnp.inf)
+        return jnp.zeros(shape.shape, wide())
+
+    zero = jax.tree.map(empty, shapes, is_leaf=_is_largest)
+
+    if len(blocks.x) == 1:
+        return merge(zero, one(_index(0)))
+    if wide() == np.float64:
+        return lax.fori_loop(start, stop, lambda i, total: merge(total, one(_index(i))), zero)
+
+    def add_compensated(i: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Kahan's sum, for where there is no float64 to add in."""
+        total, lost = carry
+        part = merge(lost, one(_index(i)))
+        new = merge(total, part)
+        return new, jax.tree.map(
+            lambda p, n, t: p if _is_largest(p) else jnp.nan_to_num(p - (n - t)),
+            *(part, new, total),
+            is_leaf=_is_largest,
+        )
+
+    return lax.fori_loop(start, stop, add_compensated, (zero, zero))[0]
+
+
+class Passes(Protocol):
+    """How an iteration reaches the data: from inside one program, or from the host."""
+
+    def total(self, term: Term, *args: Any) -> Any:
+        """`term(*args, batch)` merged over all the data."""
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, compiled."""
+
+    def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
+        """Apply `step` until `is_done`."""
+
+
+class TracedPasses:
+    """Passes inside one compiled program, which suits small data and accelerators."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+
+    def total(self, term: Term, *args: Any) -> Any:
+        return reduce_blocks(term, args, self.blocks, 0, self.blocks.n_used)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
+        return lax.while_loop(lambda v: ~is_done(v), step, value)
+
+
+class HostPasses:
+    """Passes driven from the host, with each core on its own share of the blocks.
+
+    A share is cut into pieces of at most `most_blocks`, between which Ctrl-C can act.
+    """
+
+    def __init__(self, blocks: Blocks, most_blocks: int) -> None:
+        self.blocks = blocks
+        n_used, workers = (
+            int(np.asarray(blocks.n_rows) + blocks.size - 1) // blocks.size,
+            n_workers(),
+        )
+        n_pieces = min(n_used, workers * -(-n_used // (workers * most_blocks)))
+        edges = [jax.device_put(e) for e in np.arange(n_pieces + 1) * n_used // n_pieces]
+        pieces = list(zip(edges[:-1], edges[1:], strict=True))
+        self.rounds = [pieces[i : i + workers] for i in range(0, n_pieces, workers)]
+
+    def total(self, term: Term, *args: Any) -> Any:
+        reduce = compiled(reduce_blocks, term)
+        parts: list[Any] = []
+        for pieces in self.rounds:
+            parts += parallel_map(
+                lambda piece: jax.block_until_ready(reduce(args, self.blocks, *piece)), pieces
+            )
+            parts = [functools.reduce(compiled(merge), parts)]
+        return parts[0]
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return compiled(function)(*args)
+
+    def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
+        while not is_done(value):
+            value = step(value)
+        return value
+
+
+def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, width: int) -> Any:
+    """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays."""
+    size = block_size(width, len(data))
+    n_blocks = -(-len(data) // size)
+    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 64
+    step = capacity * size
+
+    def piece(start: int) -> Any:
+        rows = data if step >= len(data) else data.window(start, start + step)
+        out = compiled(_map_blocks, term)(args, pack(rows, origin, size, capacity))
+        return jax.tree.map(lambda a: np.asarray(a).reshape(-1, *a.shape[2:])[: len(rows)], out)
+
+    first = piece(0)
+    result = jax.tree.map(lambda a: np.empty((len(data), *a.shape[1:]), a.dtype), first)
+
+    def store(start: int) -> None:
+        parts = jax.tree.leaves(piece(start) if start else first)
+        for whole, part in zip(jax.tree.leaves(result), parts, strict=True):
+            whole[start : start + step] = part
+
+    parallel_map(store, range(0, len(data), step))
+    return result
+
+
+def _map_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:
+    one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(0))
+
+    def store(i: Any, out: Any) -> Any:
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
+        return jax.tree.map(put, out, one(_index(i)))
+
+    out = jax.tree.map(lambda s: jnp.zeros((len(blocks.x), *s.shape), s.dtype), shapes)
+    return lax.fori_loop(0, blocks.n_used, store, out)
+
+
+def _index(i: Any) -> Any:
+    return jnp.asarray(i).astype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+def _is_largest(node: Any) -> bool:
+    return isinstance(node, Largest)

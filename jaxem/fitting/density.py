@@ -1,0 +1,176 @@
+"""A model together with its parameters, ready to score, label and draw rows."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.core.arguments import whole_number
+from jaxem.core.batch import Batch
+from jaxem.core.convert import Names
+from jaxem.core.data import Dataset, read
+from jaxem.core.model import LatentVariableModel, Params, random_key
+from jaxem.core.precision import allow_float64
+from jaxem.engine.reduction import Term, compiled, map_rows
+from jaxem.fitting import report
+
+SAFE_IN_FLOAT32 = 1e14
+"""A size, or a ratio of sizes, whose square float32 can still hold with room to spare."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Density:
+    """A model at given parameters. Every method takes data as `fit` does, and returns NumPy arrays.
+
+    Attributes:
+        model: The model, with its floors and priors scaled to the data.
+        params: θ, as natural values in the data's units.
+        names: The column names, if the data was a data frame.
+        dtype: The precision in which rows are processed.
+        origin: The point on which rows are centred first.
+    """
+
+    model: LatentVariableModel
+    params: Params
+    names: Names
+    dtype: np.dtype
+    origin: np.ndarray
+
+    @property
+    def n_columns(self) -> int:
+        """The number of columns."""
+        return len(self.origin)
+
+    def log_prob(self, data: Any) -> np.ndarray:
+        """The log density of each row."""
+        return self._rows(_log_prob, self._read(data))
+
+    def predict(self, data: Any) -> np.ndarray:
+        """The mode of each row's latent variable, which in a mixture is its component."""
+        return self._possible(*self._rows(modes, self._read(data)))
+
+    def posterior(self, data: Any) -> Any:
+        """N×K probabilities for a discrete latent variable, and otherwise the `Posterior`."""
+        return self._possible(*self._rows(_posterior, self._read(data)))
+
+    def transform(self, data: Any) -> np.ndarray:
+        """Each row in the model's own coordinates."""
+        return self._rows(_transform, self._read(data))
+
+    def impute(self, data: Any, *, return_variance: bool = False) -> Any:
+        """The data with each NaN replaced by its conditional mean, and optionally the variances."""
+        rows = self._read(data)
+        mean, variance = self._rows(_impute, rows)
+        is_missing = np.isnan(rows.x)
+        filled = np.where(is_missing, mean, rows.x).astype(np.result_type(rows.x, self.dtype))
+        variance = np.where(is_missing, variance, 0).astype(filled.dtype)
+        if np.ndim(data) == 1:
+            filled, variance = filled[:, 0], variance[:, 0]
+        return (filled, variance) if return_variance else filled
+
+    def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
+        """`n` independent rows, in no particular order of components."""
+        n = whole_number("n", n, 0)
+        with allow_float64():
+            key = random_key(np.random.default_rng(seed))
+            # Drawing a few sizes only, and dropping the surplus, saves compiling for each n.
+            unit = 1 << max(n.bit_length() - 3, 10)
+            rows = compiled(_sample, max(-(-n // unit), 1) * unit)(self.model, key, self.params)
+        rows = np.asarray(rows)[:n]
+        return rows.astype(self.dtype) if rows.dtype.kind == "f" else rows.copy()
+
+    def marginal(self, columns: Sequence[int | str] | int | str) -> "Density":
+        """The distribution of some columns alone, given by position or by name."""
+        kept = self._positions([columns] if np.ndim(columns) == 0 else columns)
+        return self._derived(*self.model.marginal(self.params, kept), kept)
+
+    def conditional(self, given: Mapping[int | str, float]) -> "Density":
+        """The distribution of the other columns, given a value for each of these."""
+        row, known = np.full(self.n_columns, np.nan), self._positions(list(given))
+        row[known] = list(given.values())
+        if not np.isfinite(row[known]).all():
+            raise ValueError(f"the given values must be finite: {dict(given)}")
+        if len(known) == self.n_columns:
+            raise ValueError("every column is given, so none is left to describe")
+        return self._derived(
+            *self.model.conditional(self.params, row), np.flatnonzero(np.isnan(row))
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [repr(self.model), *report.parameters(self.model, self.params, self.names)]
+        )
+
+    def _derived(self, model: LatentVariableModel, params: Params, kept: np.ndarray) -> "Density":
+        names = self.names and tuple(self.names[j] for j in kept)
+        return Density(model, params, names, self.dtype, self.origin[kept])
+
+    def _positions(self, columns: Any) -> np.ndarray:
+        found = []
+        for column in columns:
+            if self.names and column in self.names:
+                found.append(self.names.index(column))
+            elif (
+                isinstance(column, int | np.integer) and -self.n_columns <= column < self.n_columns
+            ):
+                found.append(int(column) % self.n_columns)
+            else:
+                known = list(self.names or range(self.n_columns))
+                raise ValueError(f"there is no column {column!r}; the columns are {known}")
+        if not found or len(set(found)) < len(found):
+            raise ValueError(f"name at least one column, and each only once; got {list(columns)}")
+        return np.array(found)
+
+    def _read(self, data: Any) -> Dataset:
+        rows = read(data, dtype=self.dtype, names=self.names)
+        if rows.n_columns != self.n_columns:
+            hint = "; a 1-D array is one column, so pass one row as [row]" * (np.ndim(data) == 1)
+            raise ValueError(
+                f"the fit has {self.n_columns} columns, but this data has {rows.n_columns}{hint}"
+            )
+        self.model.validate(rows)
+        if rows.largest > SAFE_IN_FLOAT32:
+            rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
+        return rows
+
+    def _rows(self, term: Term, rows: Dataset) -> Any:
+        with allow_float64():
+            width = self.model.width(self.params, self.n_columns)
+            return map_rows(term, (self.model, self.params), rows, self.origin, width)
+
+    @staticmethod
+    def _possible(result: Any, log_evidence: np.ndarray) -> Any:
+        if not (is_possible := log_evidence > -np.inf).all():
+            raise ValueError(
+                f"row {is_possible.argmin()} has probability 0 under the fit, so it has no posterior"
+            )
+        return result
+
+
+def _log_prob(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    return model.log_prob(params, batch)
+
+
+def modes(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    """Each row's most probable latent value, and its evidence."""
+    q = model.assign(params, batch)
+    return q.mode(), q.log_evidence
+
+
+def _posterior(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    q = model.assign(params, batch)
+    return getattr(q, "probs", q), q.log_evidence
+
+
+def _transform(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    return model.transform(params, batch)
+
+
+def _impute(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    return model.impute(params, batch)
+
+
+def _sample(n: int, model: LatentVariableModel, key: jax.Array, params: Params) -> Any:
+    return model.sample(key, params, n)

@@ -1,0 +1,278 @@
+"""One model on one data set: from choosing a start to the finished `Fit`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.core.batch import Batch
+from jaxem.core.constraints import from_free, to_free
+from jaxem.core.data import Dataset
+from jaxem.core.model import LatentVariableModel, Params, Start
+from jaxem.core.precision import allow_float64
+from jaxem.engine.diagnosis import diagnose
+from jaxem.engine.driver import Path, origin_for, pass_cost
+from jaxem.engine.monitor import Monitor
+from jaxem.engine.reduction import compiled
+from jaxem.engine.verdict import Settings, Status
+from jaxem.fitting import subsample
+from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest, Fell
+from jaxem.fitting.density import modes
+from jaxem.fitting.errors import MonotonicityError
+from jaxem.fitting.result import Fit, Record
+
+# What a default search may cost: on small data so many estimated nanoseconds of one core, and on
+# large data so many full passes, which is about what a final fit takes.
+_SMALL_BUDGET = 1.5e9
+_LARGE_BUDGET = 10
+_FEWEST_STARTS, _MOST_STARTS = 4, 16 * ROUND
+_MOST_PLAIN_STARTS = ROUND // 2
+_STEPS_ON_SAMPLE = 100
+_STEPS_PER_TEMPERATURE = 50
+
+
+class Job:
+    """The state that the stages of one fit share. Use it with float64 allowed.
+
+    Args:
+        capacity: Run small data with the model padded to this many components, if it can be.
+    """
+
+    def __init__(
+        self,
+        model: LatentVariableModel,
+        data: Dataset,
+        settings: Settings,
+        monitor: Monitor,
+        seed: Any,
+        capacity: int | None = None,
+    ) -> None:
+        self.model = model.adapt(data.summary)
+        self.data, self.settings, self.monitor = data, settings, monitor
+        self.rng = np.random.default_rng(seed)
+        self.capacity = capacity if capacity and model.padded(capacity) is not None else None
+        self.sample_size = None
+        if model.searches_on_sample:
+            self.sample_size = subsample.sample_size(self.capacity or model.n_components, data)
+
+    def from_start(self, start: Start, anneal: Sequence[float] = ()) -> Fit:
+        """Follow one start to the end."""
+        for temperature in anneal:
+            contest = self.contest(self.data, start, self.model.replace(temperature=temperature))
+            params = contest.params(contest.run(start, _STEPS_PER_TEMPERATURE))
+            start = self.projected(self._shaken(params))
+        contest = self.contest(self.data, start)
+        return self.finish(contest, contest.run(start))
+
+    def search(self, n_init: int | None, effort: float = 1.0, known: Sequence[Start] = ()) -> Fit:
+        """Restart, and finish the best. `known` starts take part too."""
+        if self.sample_size is None:
+            start = self.first_start()
+            if self.model.n_params(start.params) == 0:
+                return self._unfitted(start)
+            contest = self._explore(self.data, start, n_init, effort, known)
+            return self.finish(contest, contest.finalists()[0])
+        size = self.sample_size
+        sample = subsample.uniform(self.data, size, self.rng)
+        first = self.model.first_start(sample, self.rng)
+        rough = self._explore(sample, first, 1, effort, known)
+        path = rough.best(rough.paths, 1)[0]
+        start = Start(rough.params(path))
+        if path.status == Status.NOT_FINITE:
+            return self.finish(rough, path)
+        final = self.contest(self.data, start)
+        if self.model.n_components > 1 and n_init != 1:
+            evidence = final.driver.rows(modes, path.state.params)[1]
+            draw = functools.partial(
+                subsample.by_priority,
+                self.data,
+                subsample.importance(self.data, evidence),
+                size,
+                self.rng,
+            )
+            contest = self._explore(draw(), None, n_init, effort, [start])
+            paths = contest.finalists(n_steps=_STEPS_ON_SAMPLE)
+            paths = [p for p in paths if not contest.flaws(p)] or paths[:1]
+            if len(paths) > 1:
+                # Judged on fresh rows, a fit gains nothing from its own sample's noise.
+                judge = self.contest(draw(), first).driver
+                paths.sort(
+                    key=lambda p: (
+                        -np.nan_to_num(judge.level(p.params, self.settings).objective, nan=-np.inf)
+                    )
+                )
+            start = Start(contest.params(paths[0]))
+        return self.finish(final, final.run(start))
+
+    def first_start(self) -> Start:
+        """The model's own first choice."""
+        return self.model.first_start(self.data, self.rng)
+
+    def projected(self, params: Params) -> Start:
+        """A start at the nearest θ from which EM cannot fall."""
+        return Start(jax.device_get(compiled(_project)(self.model, params)))
+
+    def contest(
+        self, data: Dataset, start: Start, model: LatentVariableModel | None = None
+    ) -> Contest:
+        """A contest on `data`, which is the job's own or a sample of it."""
+        arguments = (data, self.data, start, self.settings, self.monitor)
+        return Contest(model or self.model, *arguments, self.capacity)
+
+    def finish(self, contest: Contest, path: Path) -> Fit:
+        """The `Fit` at the end of a path, or the error that explains why there is none."""
+        if path.status == Status.NOT_FINITE:
+            raise self.explain(Fell(contest, path))
+        return self._fit(
+            contest.model, contest.params(path), path, _record(contest, path), contest.flaws(path)
+        )
+
+    def _unfitted(self, start: Start) -> Fit:
+        """The `Fit` of a model with nothing to learn."""
+        data = dataclasses.replace(self.data, x=self.data.x.copy(), weights=self.data.counts.copy())
+        source = functools.partial(
+            _evaluate, self.model, data, start, self.settings._replace(max_iter=0)
+        )
+        return self._fit(self.model, start.params, None, source, [])
+
+    def explain(self, fell: Fell) -> Exception:
+        """The error for a path that failed the check."""
+        contest, path = fell.contest, fell.path
+        before, after, iteration = (
+            path.objective,
+            path.scalars.rejected,
+            int(path.scalars.n_iter) + 1,
+        )
+        if iteration == 0:
+            return _bad_start(contest, path)
+        if path.status == Status.DECREASED:
+            culprit, why = diagnose(contest.driver, path)
+            what = f"fell by {before - after:.6g}, from {before!r} to {after!r}"
+        else:
+            is_sane = all(np.isfinite(a).all() for a in jax.tree.leaves(path.state.probe))
+            culprit, what = "E-step" if is_sane else "M-step", f"went from {before!r} to {after!r}"
+            why = "The M-step gave parameters that are not finite."
+            if is_sane:
+                why = (
+                    "The E-step's evidence is not finite at the M-step's parameters. They may be "
+                    "outside their range, or a component may have collapsed."
+                )
+        fit = self._fit(contest.model, contest.params(path), path, _record(contest, path), [])
+        message = (
+            f"At iteration {iteration} the objective {what}. {why} The last good fit is in .fit."
+        )
+        return MonotonicityError(message, iteration, before, after, fit, culprit)
+
+    def _explore(
+        self,
+        data: Dataset,
+        first: Start | None,
+        n_init: int | None,
+        effort: float,
+        known: Sequence[Start],
+    ) -> Contest:
+        first = first or self.model.first_start(data, self.rng)
+        contest = self.contest(data, first)
+        n_starts = n_init or self._affordable(contest, effort)
+        others = self.model.starts(data, self.rng, min(n_starts, ROUND) - 1) if n_starts > 1 else []
+        contest.explore(
+            [*_distinct([first, *others]), *known], n_starts, self.rng, adaptive=n_init is None
+        )
+        return contest
+
+    def _affordable(self, contest: Contest, effort: float) -> int:
+        if self.model.n_components == 1:
+            return 1
+        budget = _SMALL_BUDGET * effort
+        if self.sample_size is not None:
+            full = _LARGE_BUDGET * pass_cost(contest.driver.width, self.data)
+            budget = max(full, budget * (2 * self.sample_size / len(self.data)) ** 2)
+        most = _MOST_STARTS * effort if self.model.searches_on_sample else _MOST_PLAIN_STARTS
+        return int(max(min(budget / contest.driver.cost / STEPS_PER_START, most), _FEWEST_STARTS))
+
+    def _shaken(self, params: Params) -> Params:
+        """Components that merged at a high temperature can only part if they differ a little."""
+        if (constraints := self.model.constraints_of(params)) is None:
+            return params
+        free = jax.device_get(compiled(to_free)(constraints, params))
+        free = jax.tree.map(lambda a: a + 0.02 * self.rng.normal(size=a.shape), free)
+        return compiled(from_free)(constraints, free, params)
+
+    def _fit(
+        self,
+        model: LatentVariableModel,
+        params: Params,
+        path: Path | None,
+        source: Any,
+        flaws: list[str],
+    ) -> Fit:
+        data = self.data
+        return Fit(
+            model=model,
+            params=params,
+            names=data.names,
+            dtype=data.dtype,
+            origin=origin_for(model, data),
+            status=Status.CONVERGED if path is None else path.status,
+            n_iter=0 if path is None else int(path.scalars.n_iter),
+            n_passes=0 if path is None else int(path.scalars.n_passes),
+            n_observations=data.total_weight,
+            n_missing=data.n_missing,
+            flaws=tuple(flaws),
+            notes=tuple(model.notes(data)),
+            _source=source,
+        )
+
+
+def _record(contest: Contest, path: Path) -> Record:
+    level = path.scalars.level
+    totals = {"log_likelihood": level.log_evidence, "log_confidence": level.log_confidence}
+    if contest.model.scored_apart:
+        scores = contest.driver.total(_scores, path.state.params)
+        totals |= {name: float(total) for name, total in scores.items()}
+    return Record(np.array(path.history), totals)
+
+
+def _evaluate(
+    model: LatentVariableModel, data: Dataset, start: Start, settings: Settings
+) -> Record:
+    with allow_float64(), Monitor(repr(model), show=True) as monitor:
+        contest = Contest(model, data, data, start, settings, monitor)
+        path = contest.run(start)
+        return _record(
+            contest, path if path.history else Path(path.state, (path.scalars.rejected,))
+        )
+
+
+def _bad_start(contest: Contest, path: Path) -> ValueError:
+    evidence = contest.driver.rows(modes, path.state.probe)[1]
+    where = "a parameter or its prior is not finite"
+    if not np.isfinite(evidence).all():
+        row = int(np.isfinite(evidence).argmin())
+        where = f"row {contest.data.row_numbers[row]} has log-likelihood {evidence[row]}"
+    return ValueError(
+        f"the objective is not finite at the start: {where}; check that the data lies in the "
+        "model's support, and that the start's parameters are valid"
+    )
+
+
+def _distinct(starts: Sequence[Start]) -> list[Start]:
+    """An `init` that ignores its key gives one start, however often it is asked."""
+    if starts[0].labels is not None:
+        return list(starts)
+    first = jax.tree.leaves(starts[0].params)
+    is_constant = all(
+        all(map(np.array_equal, first, jax.tree.leaves(s.params))) for s in starts[1:]
+    )
+    return list(starts[: 1 if is_constant else None])
+
+
+def _project(model: LatentVariableModel, params: Params) -> Params:
+    return model.project(params)
+
+
+def _scores(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    return jax.tree.map(lambda terms: (batch.weights * terms).sum(), model.scores(params, batch))

@@ -1,0 +1,263 @@
+"""k-means: a mixture of equal spherical Gaussians, in the limit of zero temperature."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxem.core.batch import Batch
+from jaxem.core.constraints import held, real
+from jaxem.core.data import Dataset
+from jaxem.core.family import Family, Moments
+from jaxem.core.fixed import Fixed, keep_where, overlay, spread_out
+from jaxem.core.model import Largest, Params, Search, Start
+from jaxem.core.posteriors import Assignment, Categorical, PointMass
+from jaxem.core.precision import wide
+from jaxem.core.summary import Summary
+from jaxem.families.gaussian import DEFAULT_FLOOR, LOG_2PI
+from jaxem.models import seeding
+from jaxem.models.mixture import Mixture
+from jaxem.models.nearest import MOST_CANCELLATION, all_distances, nearest, uses_product
+
+
+class Centroid(Family):
+    """A Gaussian of unit variance, without its constant: log p = -‖x - μ‖² / 2.
+
+    "variance" is the pooled variance within clusters. It plays no part in the objective, and turns
+    the fitted centres into a density.
+    """
+
+    shift_invariant = True
+
+    def __init__(self) -> None:
+        self._centre: Any = np.zeros(1)
+        self._spread: Any = 1.0
+
+    @property
+    def constraints(self) -> Any:
+        """Only the centres are free."""
+        return {"mean": real(scale=self._spread), "variance": held(())}
+
+    def log_prob(self, params: Params, x: Float[Array, " column"]) -> Float[Array, ""]:
+        """-‖x - μ‖² / 2."""
+        return -0.5 * ((x - params["mean"]) ** 2).sum()
+
+    def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """-‖x - μₖ‖² / 2 for each row and centre."""
+        return (-0.5 * all_distances(batch.centred, batch.shift(params["mean"]))).T
+
+    def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
+        """Σ r, Σ r·x about the data's centre, and the inertia.
+
+        The sums do not depend on θ, so the centres stop changing exactly when the labels do.
+        """
+
+        def sums(dtype: Any) -> Array:
+            x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)[:, None]
+            return q.total(jnp.concatenate([x * w, w], axis=1)).astype(wide())
+
+        if batch.dtype == wide():
+            total = sums(wide())
+        else:
+            # Narrow sums blur clusters that are far away compared with their size.
+            reach = (batch.shift(params["mean"]) ** 2).max()
+            is_far = reach > 1e5 * jnp.max(params.get("variance", 0.0))
+            total = lax.cond(is_far, lambda: sums(wide()), lambda: sums(batch.dtype))
+        count = total[:, -1]
+        first = total[:, :-1] + count[:, None] * (batch.origin - self._centre)[None]
+        half = (
+            q.log_evidence if isinstance(q, PointMass) else q.expect(self.log_probs(params, batch))
+        )
+        return Moments(count, (first, -2 * (batch.weights * half).sum()))
+
+    def m_steps(self, params: Params, stats: Moments, fixed: Fixed) -> Params:
+        """μ = Σ r·x / Σ r."""
+        (first, inertia), count, old = stats.total, stats.count, params["mean"]
+        best = self._centre[None] + first / jnp.where(count > 0, count, 1)[:, None]
+        mean = overlay({"mean": keep_where(count == 0, old, best)}, fixed)["mean"]
+        inertia -= count @ ((old - best) ** 2 - (mean - best) ** 2).sum(axis=1)
+        variance = jnp.maximum(inertia / (count.sum() * old.shape[1]), self._least)
+        return {"mean": mean, "variance": jnp.full(len(old), variance)}
+
+    def is_closed_form(self, fixed: Fixed) -> bool:
+        """Always: the coordinates of a centre are independent."""
+        return True
+
+    def adapt(self, summary: Summary, n_components: int) -> Self:
+        """Remember the data's centre, and one scale for all columns."""
+        return self.replace(_centre=summary.centre, _spread=summary.spread.min())
+
+    def initial(self, summary: Summary) -> Params:
+        """The data's mean. The variance is not yet known."""
+        return {"mean": summary.mean, "variance": 0 * summary.variance.sum() + self._least}
+
+    @property
+    def _least(self) -> Any:
+        return DEFAULT_FLOOR * self._spread**2
+
+    def width(self, n_columns: int) -> int:
+        """One distance, and the work of finding the least."""
+        return 4
+
+    def rounding(self, params: Params, weights: Array, batch: Batch) -> Any:
+        """The rounding of the centres, and the digits that the product formula cancels."""
+        eps, mean = jnp.finfo(batch.dtype).eps, params["mean"]
+        reach = (batch.shift(mean) ** 2).sum(axis=1).max()
+        error = 1e3 * eps**2 * reach + jnp.finfo(mean.dtype).eps ** 2 * (mean**2).sum(axis=1).max()
+        if uses_product(*mean.shape):
+            typical = params["variance"].max() * mean.shape[1]
+            error += 2 * eps * jnp.minimum(reach, MOST_CANCELLATION * typical)
+        return error
+
+    def samples(
+        self, key: PRNGKeyArray, params: Params, labels: Int[Array, " row"]
+    ) -> Float[Array, "row column"]:
+        """A centre plus spherical noise."""
+        mean, variance = (jnp.asarray(params[name])[labels] for name in ("mean", "variance"))
+        return mean + jnp.sqrt(variance)[:, None] * jax.random.normal(key, mean.shape, mean.dtype)
+
+    def n_params(self, params: Params, fixed: Fixed) -> int:
+        """The centres and one variance."""
+        return super().n_params(params, fixed) + 1
+
+
+class KMeans(Mixture):
+    """Lloyd's algorithm, as hard EM. The objective is minus half the inertia.
+
+    The centres are `params["mean"]`. `log_prob`, `sample` and the criteria treat the fit as a
+    mixture with equal weights and the pooled variance within clusters.
+
+    Args:
+        n_clusters: K.
+        temperature: Above 0, this is EM for a Gaussian mixture with equal weights and that
+            variance, in the data's units.
+        seeding: "varied", or only one of "k-means++", "random" (rows) and "hierarchical".
+        fixed: `{"mean": centres}` holds centres in place. NaN leaves an entry free.
+    """
+
+    spaces = ("raw",)
+
+    def __init__(
+        self,
+        n_clusters: int,
+        *,
+        temperature: float = 0.0,
+        seeding: str = "varied",
+        fixed: Fixed | None = None,
+    ) -> None:
+        if fixed and set(fixed) != {"mean"}:
+            raise ValueError(f"k-means can fix only 'mean', not {sorted(fixed)}")
+        super().__init__(
+            Centroid(), n_clusters, temperature=temperature, seeding=seeding, fixed=fixed
+        )
+
+    @property
+    def n_clusters(self) -> int:
+        """K."""
+        return self.n_components
+
+    @property
+    def scored_apart(self) -> bool:
+        """The inertia is not a likelihood."""
+        return True
+
+    def log_weights(self, params: Params) -> Float[Array, " component"]:
+        """Equal weights add a constant, which is dropped."""
+        return jnp.zeros(self.n_components)
+
+    def e_step(self, params: Params, batch: Batch) -> Assignment:
+        """Give each row to its nearest centre."""
+        if not self.hard:
+            return super().e_step(params, batch)
+        distance, labels = nearest(batch.centred, batch.shift(params["mean"]))
+        return PointMass(labels, -0.5 * distance, self.n_components)
+
+    def maximise(self, params: Params, stats: Moments) -> Params | Search:
+        """Move each centre to its mean, and an empty cluster's to the farthest row."""
+        new, is_empty = self.m_step(params, stats), stats.count == 0
+        if self.fixed:
+            is_empty &= jnp.isnan(spread_out(self.fixed["mean"], new["mean"].shape)).all(axis=1)
+        return _Relocation(new, is_empty) if self.hard else new
+
+    def _weights(self, params: Params, counts: Array) -> Array:
+        return jnp.full_like(counts, 1 / self.n_components)
+
+    def start_from_labels(self, labels: np.ndarray, data: Dataset) -> Start:
+        """Each group's mean."""
+        points = seeding.embed(data, "raw")
+        means = seeding.group_means(points, data.counts, labels, self.n_components)[0]
+        return self.start_from_centres(means + data.summary.centre, data)
+
+    def start_from_centres(self, centres: np.ndarray, data: Dataset) -> Start:
+        """The centres themselves."""
+        return Start(self.placeholder(data.summary) | {"mean": centres})
+
+    def project(self, params: Params) -> Params:
+        """Complete θ from the centres, which may be given alone."""
+        mean = params["mean"] if isinstance(params, Mapping) else params
+        zeros = jnp.zeros(self.n_components, mean.dtype)
+        given = params if isinstance(params, Mapping) else {"mean": mean.reshape(len(zeros), -1)}
+        return super().project({"weights": zeros, "variance": zeros, **given})
+
+    def padded(self, capacity: int) -> Self | None:
+        """Equal weights leave no component unused."""
+        return None
+
+    def constraints_of(self, params: Params) -> Any:
+        """The weights are not free."""
+        return super().constraints_of(params) | {"weights": held(())}
+
+    def log_prob(self, params: Params, batch: Batch) -> Float[Array, " row"]:
+        """The density of the equal mixture with the pooled variance."""
+        variance, n_columns = params["variance"][0], batch.centred.shape[1]
+        constant = -n_columns / 2 * (LOG_2PI + jnp.log(variance)) - np.log(self.n_components)
+        scores = self.log_joint(params, batch) * (1 / variance).astype(batch.dtype)
+        return Categorical(scores).log_evidence + constant.astype(batch.dtype)
+
+    def scores(self, params: Params, batch: Batch) -> dict[str, Array]:
+        """The log-likelihood and the inertia."""
+        inertia = nearest(batch.centred, batch.shift(params["mean"]))[0]
+        return super().scores(params, batch) | {"inertia": inertia}
+
+    def transform(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """The distance to each centre."""
+        return jnp.sqrt(-2 * self.log_joint(params, batch))
+
+    def n_params(self, params: Params) -> int:
+        """The weights do not count."""
+        return self.family.n_params(params, self.fixed)
+
+    def flaws(self, params: Params, data: Dataset) -> list[str]:
+        """None: the inertia is bounded, and empty clusters are moved."""
+        return []
+
+    def describe(self, params: Params) -> dict[str, np.ndarray]:
+        """The centres."""
+        return {"centre": params["mean"]}
+
+    def __repr__(self) -> str:
+        arguments = [str(self.n_components), *self._options(temperature=0.0)]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+class _Relocation(Search):
+    """Move each empty cluster onto the row farthest from every centre, which cannot raise the inertia."""
+
+    def __init__(self, params: Params, is_empty: Array) -> None:
+        self.params, self.is_empty, self.done = params, is_empty, ~is_empty.any()
+
+    def statistics(self, model: KMeans, batch: Batch) -> Largest:
+        distance = nearest(batch.centred, batch.shift(self.params["mean"]))[0]
+        can_move = (batch.weights > 0) & (True if batch.labels is None else batch.labels < 0)
+        distance = jnp.where(can_move, distance, -1)
+        row = distance.argmax()
+        return Largest(distance[row], batch.centred[row] + batch.origin)
+
+    def advance(self, model: KMeans, stats: Largest) -> Self:
+        k = self.is_empty.argmax()
+        mean = self.params["mean"].at[k].set(stats.value.astype(self.params["mean"].dtype))
+        return type(self)(self.params | {"mean": mean}, self.is_empty.at[k].set(False))

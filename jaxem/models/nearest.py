@@ -1,0 +1,72 @@
+"""Each row's nearest centre, by the fastest formula that is accurate for the block at hand."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxem.core.linalg import squared_distances
+from jaxem.core.posteriors import first_minimum
+
+Rows = Float[Array, "row column"]
+Centres = Float[Array, "centre column"]
+
+MOST_CANCELLATION = 256
+"""How many times ‖x‖² may exceed the distances that the product formula takes from it."""
+
+_MOST_UNROLLED = 48
+_MOST_DIRECT_COLUMNS = 4
+
+
+def uses_product(n_centres: int, n_columns: int) -> bool:
+    """Whether ‖x‖² - 2x·c + ‖c‖², a matrix product, is worth the digits that it cancels."""
+    return n_columns > _MOST_DIRECT_COLUMNS and n_centres * n_columns > _MOST_UNROLLED
+
+
+def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array, " row"]]:
+    """The squared distance to the nearest centre, and its index."""
+    if centres.size <= _MOST_UNROLLED:
+        return _in_one_loop(x, centres)
+    if not uses_product(*centres.shape):
+        return first_minimum(squared_distances(centres, x))
+    norms = (x * x).sum(axis=1)
+    least, labels = first_minimum(_without_norms(x, centres))
+    rough = jnp.maximum(norms + 2 * least, 0)
+    size, typical = norms.max(), rough.mean()
+    tier = (size > MOST_CANCELLATION * typical).astype(int) + _ranks_wrongly(size, typical)
+    return lax.switch(
+        tier,
+        [
+            lambda: (rough, labels),
+            lambda: (((x - centres[labels]) ** 2).sum(axis=1), labels),
+            lambda: first_minimum(squared_distances(centres, x)),
+        ],
+    )
+
+
+def all_distances(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
+    """The squared distance from each centre to each row."""
+    if not uses_product(*centres.shape):
+        return squared_distances(centres, x)
+    norms = (x * x).sum(axis=1)
+    rough = jnp.maximum(norms[None] + 2 * _without_norms(x, centres), 0)
+    is_accurate = norms.max() <= MOST_CANCELLATION * rough.min(axis=0).mean()
+    return lax.cond(is_accurate, lambda: rough, lambda: squared_distances(centres, x))
+
+
+def _without_norms(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
+    return 0.5 * (centres * centres).sum(axis=1)[:, None] - centres @ x.T
+
+
+def _ranks_wrongly(size: Array, typical: Array) -> Array:
+    return jnp.finfo(size.dtype).eps * size > 2e-3 * typical
+
+
+def _in_one_loop(x: Rows, centres: Centres) -> tuple[Array, Array]:
+    """A running minimum over few centres, which XLA fuses into one loop over the rows."""
+    columns = list(x.T)
+    distances = (sum((a - b) ** 2 for a, b in zip(columns, c, strict=True)) for c in centres)
+    least, labels = jnp.asarray(next(distances)), jnp.zeros(len(x), jnp.int32)
+    for k, distance in enumerate(distances, start=1):
+        is_nearer = distance < least
+        least, labels = jnp.where(is_nearer, distance, least), jnp.where(is_nearer, k, labels)
+    return least, labels
