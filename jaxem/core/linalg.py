@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 
 Matrices = Float[Array, "... column column"]
 
-_LARGEST_UNROLLED = 4
+_LARGEST_ELIMINATED = 16
 
 
 def _one_at_a_time(function: Callable[[Array], Any], matrices: Matrices) -> Any:
@@ -22,9 +23,10 @@ def _one_at_a_time(function: Callable[[Array], Any], matrices: Matrices) -> Any:
     matrices in turn, under a caller's `vmap` too.
     """
     stack = matrices.reshape(-1, *matrices.shape[-2:])
-    results = lax.platform_dependent(
-        stack, cpu=lambda s: lax.map(sequential_vmap(function), s), default=jax.vmap(function)
-    )
+    if jax.default_backend() == "cpu":
+        results = lax.map(sequential_vmap(function), stack)
+    else:
+        results = jax.vmap(function)(stack)
     return jax.tree.map(lambda a: a.reshape(matrices.shape[:-2] + a.shape[1:]), results)
 
 
@@ -32,8 +34,8 @@ def _one_at_a_time(function: Callable[[Array], Any], matrices: Matrices) -> Any:
 @jax.custom_jvp
 def factorise(covariance: Matrices) -> tuple[Matrices, Matrices]:
     """The Cholesky factor L of Σ = LLᵀ, and the whitener W = L⁻¹. NaN unless Σ is positive."""
-    identity = jnp.eye(covariance.shape[-1], dtype=covariance.dtype)
-    if len(identity) <= _LARGEST_UNROLLED:
+    identity = np.eye(covariance.shape[-1], dtype=covariance.dtype)
+    if len(identity) <= _LARGEST_ELIMINATED:
         return _eliminate(covariance, identity)
 
     def one(matrix: Array) -> tuple[Array, Array]:
@@ -52,16 +54,20 @@ def _factorise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, 
     return (factor, whitener), (factor @ half, -half @ whitener)
 
 
-def _eliminate(covariance: Matrices, identity: Array) -> tuple[Matrices, Matrices]:
-    """Gaussian elimination turns [Σ | I] into [Lᵀ | W]. Tiny matrices need no LAPACK call."""
+def _eliminate(covariance: Matrices, identity: np.ndarray) -> tuple[Matrices, Matrices]:
+    """Gaussian elimination turns [Σ | I] into [Lᵀ | W]. On small matrices it outruns LAPACK."""
     size = len(identity)
-    rest = jnp.concatenate([covariance, jnp.broadcast_to(identity, covariance.shape)], axis=-1)
-    rows = []
-    for j in range(size):
-        row = rest[..., :1, :] / jnp.sqrt(rest[..., :1, j : j + 1])
-        rest = rest[..., 1:, :] - row[..., j + 1 : size].mT * row
-        rows.append(row)
-    both = jnp.concatenate(rows, axis=-2)
+    stack = covariance.reshape(-1, size, size)
+    rows = jnp.arange(size)[None, :, None]
+
+    def clear_column(j: Array, both: Array) -> Array:
+        pivot_row = lax.dynamic_slice_in_dim(both, j, 1, axis=1, allow_negative_indices=False)
+        pivot = lax.dynamic_slice_in_dim(pivot_row, j, 1, axis=2, allow_negative_indices=False)
+        row = pivot_row / jnp.sqrt(pivot)
+        return jnp.where(rows == j, row, both - jnp.where(rows > j, row[..., :size].mT, 0) * row)
+
+    both = jnp.concatenate([stack, jnp.broadcast_to(identity, stack.shape)], axis=2)
+    both = lax.fori_loop(0, size, clear_column, both).reshape(*covariance.shape[:-1], 2 * size)
     return jnp.tril(both[..., :size].mT), both[..., size:]
 
 

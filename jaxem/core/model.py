@@ -93,6 +93,7 @@ class LatentVariableModel(Module):
         n_components: The number of values of a discrete latent variable, if there is one.
         temperature: The T in the bound E_q[log p(X, Z | θ)] + T·H(q).
         hard: Whether the E-step gives point masses, so that θ stops changing in finite time.
+        evidence_is_negative: Whether no row's log evidence is above 0, which saves one sum.
         shift_invariant: Whether the model reads `batch.centred`, so the data may be centred.
         handles_missing: Whether NaN cells are allowed.
         scored_apart: Whether the objective is not the log-likelihood, which `scores` then gives.
@@ -102,6 +103,7 @@ class LatentVariableModel(Module):
     n_components: Any = None
     temperature: Any = 1.0
     hard: Any = False
+    evidence_is_negative: Any = False
     shift_invariant: Any = False
     handles_missing: Any = False
     scored_apart: Any = False
@@ -219,6 +221,10 @@ class LatentVariableModel(Module):
         return 0.0
 
     # After the fit
+
+    def conclude(self, params: Params, mean_evidence: Any) -> Params:
+        """The final θ, with any entries that only scoring needs filled in."""
+        return params
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " row"]:
         """The log density of each row, where that differs from the training objective."""

@@ -29,6 +29,7 @@ class Blocks(Module):
         x: Float[Array, "block first second"],
         origin: Float[Array, " column"],
         n_rows: Any,
+        total_weight: Any,
         weights: Float[Array, "block row"] | None,
         index: Int[Array, "block row"] | None,
         labels: Int[Array, "block row"] | None,
@@ -37,6 +38,7 @@ class Blocks(Module):
         self.x = x
         self.origin = origin
         self.n_rows = n_rows
+        self.total_weight = total_weight
         self.weights = weights
         self.index = index
         self.labels = labels
@@ -120,8 +122,8 @@ def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = No
         np.subtract(source, shift, out=target, dtype=exact, casting="unsafe")
 
     parallel_map(fill, range(0, n_used, step))
-    parts: Any = (x, origin.astype(wide()), np.array(n_rows), None, None, None, data.missing)
-    blocks = Blocks(*parts)
+    parts: Any = (x, origin.astype(wide()), np.array(n_rows), np.array(data.total_weight, wide()))
+    blocks = Blocks(*parts, None, None, None, data.missing)
     blocks = blocks.replace(
         weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
         index=None if data.index is None else blocks.per_row(data.index, np.int32),
@@ -144,7 +146,8 @@ def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blo
     x = split(batch.x - origin[None])
     x = x.swapaxes(1, 2) if _rows_last(n_columns) else x
     weights, labels = split(batch.weights, "constant"), split(batch.labels)
-    return Blocks(x, origin.astype(wide()), n_rows, weights, None, labels, batch.missing)
+    total = batch.weights.astype(wide()).sum()
+    return Blocks(x, origin.astype(wide()), n_rows, total, weights, None, labels, batch.missing)
 
 
 def _rows_last(n_columns: int) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 # Cheaper to redo than to read back from memory, because XLA fuses them into their users.
@@ -41,8 +42,26 @@ def hoist(function: Callable[[Any], Any], example: Any) -> tuple[Callable[[Any],
         return lambda *args: jax.core.eval_jaxpr(piece, values, *args)
 
     values = part(jaxpr.constvars, closed.consts, [], carried, before)()
+    # The E-step and the statistics often repeat a step. Given one value, XLA does the rest once.
+    number = _value_numbers(before)
+    first: dict[Any, Any] = {}
+    values = [first.setdefault(number.get(v, v), a) for v, a in zip(carried, values, strict=True)]
     rest = part(carried, values, jaxpr.invars, jaxpr.outvars, inside)
     return lambda i: jax.tree.unflatten(jax.tree.structure(shapes), rest(i)), shapes
+
+
+def _value_numbers(eqns: list[Any]) -> dict[Any, Any]:
+    """Name each result so that the same operation on the same inputs gets the same name."""
+    number: dict[Any, Any] = {}
+    seen: dict[Any, int] = {}
+    for eqn in eqns:
+        inputs = tuple(
+            (v.aval, np.asarray(v.val).tobytes()) if isinstance(v, core.Literal) else number.get(v, v)
+            for v in eqn.invars
+        )
+        name = seen.setdefault((eqn.primitive, inputs, *eqn.params.items()), len(seen))
+        number |= {v: (name, place) for place, v in enumerate(eqn.outvars)}
+    return number
 
 
 def _variables(atoms: Any) -> list[Any]:

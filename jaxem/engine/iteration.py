@@ -20,9 +20,9 @@ import numpy as np
 from jax import lax
 
 from jaxem.core.batch import Batch
-from jaxem.core.model import LatentVariableModel, Params, Search, Stats
+from jaxem.core.model import Largest, LatentVariableModel, Params, Search, Stats
 from jaxem.core.precision import wide
-from jaxem.engine.reduction import Passes
+from jaxem.engine.reduction import Passes, RowSum
 from jaxem.engine.squarem import extrapolate
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Level, Progress, Settings, Status, judge, track
 
@@ -36,9 +36,9 @@ class Totals(NamedTuple):
     stats: Stats
     log_evidence: Any
     log_confidence: Any
-    weight: Any
-    noise: Any
-    slack: Any
+    magnitude: Any
+    eps: Largest
+    rounding: Largest
 
 
 class Scalars(NamedTuple):
@@ -112,31 +112,37 @@ def expectation(model: LatentVariableModel, params: Params, batch: Batch) -> Tot
         raise TypeError(
             f"e_step must give one log evidence per row: {w.shape}, not {jnp.shape(q.log_evidence)}"
         )
-    terms, weight = w * q.log_evidence, w.sum()
-    confidence = 0 * weight if model.hard else (w * q.log_confidence).sum()
-    noise = jnp.finfo(batch.dtype).eps * jnp.abs(terms).sum()
-    slack = weight * model.rounding(params, batch)
-    return Totals(model.statistics(params, batch, q), terms.sum(), confidence, weight, noise, slack)
+    terms = w * q.log_evidence
+    return Totals(
+        stats=model.statistics(params, batch, q),
+        log_evidence=RowSum(terms),
+        log_confidence=0.0 if model.hard else RowSum(w * q.log_confidence),
+        magnitude=0.0 if model.evidence_is_negative else RowSum(jnp.abs(terms)),
+        eps=Largest(jnp.asarray(jnp.finfo(batch.dtype).eps), None),
+        rounding=Largest(jnp.asarray(model.rounding(params, batch), wide()), None),
+    )
 
 
-def measure(model: LatentVariableModel, params: Params, totals: Totals) -> Level:
+def measure(model: LatentVariableModel, params: Params, totals: Totals, weight: Any) -> Level:
     """The objective, from one pass's totals."""
     log_prior = jnp.asarray(model.log_prior(params))
-    noise = totals.noise + jnp.finfo(jnp.result_type(log_prior, float)).eps * jnp.abs(log_prior)
+    magnitude = jnp.maximum(totals.magnitude, -totals.log_evidence)
+    noise = totals.eps.key * magnitude
+    noise += jnp.finfo(jnp.result_type(log_prior, float)).eps * jnp.abs(log_prior)
     return Level(
         objective=totals.log_evidence + log_prior,
         log_evidence=totals.log_evidence,
         log_confidence=totals.log_confidence,
-        weight=totals.weight,
+        weight=weight,
         noise=noise,
-        allowance=ROUNDING_MULTIPLE * noise + totals.slack,
+        allowance=ROUNDING_MULTIPLE * noise + weight * jnp.maximum(totals.rounding.key, 0),
     )
 
 
 def step(model: LatentVariableModel, state: State, settings: Settings, passes: Passes) -> State:
     """One pass at the probe, the M-step from it, and the verdict."""
     totals = passes.total(expectation, model, state.probe)
-    level, proposal = passes.call(_maximise, model, state.probe, totals)
+    level, proposal = passes.call(_maximise, model, state.probe, totals, passes.blocks.total_weight)
     n_passes = 1
     if isinstance(proposal, Search):
 
@@ -216,8 +222,8 @@ def update(
     )
 
 
-def _maximise(model: LatentVariableModel, params: Params, totals: Totals) -> tuple[Level, Any]:
-    return measure(model, params, totals), model.maximise(params, totals.stats)
+def _maximise(model: LatentVariableModel, params: Params, totals: Totals, weight: Any) -> tuple[Level, Any]:
+    return measure(model, params, totals, weight), model.maximise(params, totals.stats)
 
 
 def _search_statistics(model: LatentVariableModel, search: Search, batch: Batch) -> Stats:

@@ -145,7 +145,8 @@ def _run(
         state = state._replace(packed=jnp.asarray(state.packed) + 0)
         state, history = iterate(max_iter + 1, model, state, settings, blocks, np.inf)
         end = state.scalars
+        params = model.conclude(state.params, end.level.log_evidence / end.level.weight)
         n_iter, status = jnp.maximum(end.n_iter, 0).astype(jnp.int32), end.status.astype(jnp.int32)
         return Result(
-            cast_floats(state.params, dtype), end.level.objective, history, n_iter, status
+            cast_floats(params, dtype), end.level.objective, history, n_iter, status
         )

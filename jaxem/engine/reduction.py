@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,11 @@ Term = Callable[..., Any]
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-    """`function` under `jit`, with its first arguments fixed and its products in full precision."""
+def compiled(function: Callable[..., Any], *static: Any, brief: bool = False) -> Callable[..., Any]:
+    """`function` under `jit`, with its first arguments fixed and its products in full precision.
+
+    A `brief` program does so little work that compiling it is most of its cost.
+    """
 
     def traced(*args: Any) -> Any:
         with jax.default_matmul_precision("highest"):
@@ -30,9 +33,20 @@ def compiled(function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
 
     traced.__name__ = function.__name__
     # Each core already has its own rows; XLA splitting a block again only makes cores wait.
-    return jax.jit(
-        traced, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    )
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    if brief and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False  # Compiles in half the time.
+    return jax.jit(traced, compiler_options=options)
+
+
+class RowSum(NamedTuple):
+    """A sum over rows that a term leaves to the reduction.
+
+    Adding blocks elementwise and summing once at the end is vectorised and wide throughout, which
+    XLA's sum of a short vector is not.
+    """
+
+    terms: Any
 
 
 def merge(first: Any, second: Any) -> Any:
@@ -41,7 +55,7 @@ def merge(first: Any, second: Any) -> Any:
     def one(a: Any, b: Any) -> Any:
         if isinstance(a, Largest):
             return jax.tree.map(functools.partial(jnp.where, b.key > a.key), b, a)
-        return a + b.astype(a.dtype)
+        return a + jnp.asarray(b, a.dtype)
 
     return jax.tree.map(one, first, second, is_leaf=_is_largest)
 
@@ -49,7 +63,15 @@ def merge(first: Any, second: Any) -> Any:
 def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any, stop: Any) -> Any:
     """Merge `term(*args, batch)` over a range of blocks, losing no digits as the range grows."""
     one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(start))
+    total = _fold(one, shapes, start, stop) if len(blocks.x) > 1 else _fold(one, shapes, 0, 1)
+    return jax.tree.map(
+        lambda node: node.terms.sum() if isinstance(node, RowSum) else node,
+        total,
+        is_leaf=lambda node: isinstance(node, RowSum),
+    )
 
+
+def _fold(one: Callable[[Any], Any], shapes: Any, start: Any, stop: Any) -> Any:
     def empty(shape: Any) -> Any:
         if isinstance(shape, Largest):
             zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shape)
@@ -58,7 +80,7 @@ def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any,
 
     zero = jax.tree.map(empty, shapes, is_leaf=_is_largest)
 
-    if len(blocks.x) == 1:
+    if isinstance(stop, int) and stop == 1:
         return merge(zero, one(_index(0)))
     if wide() == np.float64:
         return lax.fori_loop(start, stop, lambda i, total: merge(total, one(_index(i))), zero)
@@ -79,6 +101,8 @@ def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any,
 
 class Passes(Protocol):
     """How an iteration reaches the data: from inside one program, or from the host."""
+
+    blocks: Blocks
 
     def total(self, term: Term, *args: Any) -> Any:
         """`term(*args, batch)` merged over all the data."""
@@ -130,11 +154,11 @@ class HostPasses:
             parts += parallel_map(
                 lambda piece: jax.block_until_ready(reduce(args, self.blocks, *piece)), pieces
             )
-            parts = [functools.reduce(compiled(merge), parts)]
+            parts = [functools.reduce(compiled(merge, brief=True), parts)]
         return parts[0]
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        return compiled(function)(*args)
+        return compiled(function, brief=True)(*args)
 
     def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
         while not is_done(value):

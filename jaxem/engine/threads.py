@@ -1,11 +1,13 @@
 """Host threads. A compiled loop runs on one core, so using them all is up to the host."""
 
+import collections
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -15,6 +17,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _local = threading.local()
+_blas_lock = threading.Lock()
+_blas_limits: list[Any] = []
 
 
 def n_workers() -> int:
@@ -25,16 +29,64 @@ def n_workers() -> int:
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item, in order. An error or Ctrl-C drops the items not yet begun."""
-    if len(items) < 2 or n_workers() == 1:
+    """`function` of each item, in order. An error or Ctrl-C drops the items not yet begun.
+
+    The caller works too, which saves waking it.
+    """
+    n_helpers = min(n_workers(), len(items)) - 1
+    if n_helpers < 1:
         return [function(item) for item in items]
+    waiting = collections.deque(enumerate(items))
+    results: list[Any] = [None] * len(items)
 
-    def work(item: T) -> R:
+    def work() -> None:
         _local.is_worker = True
-        with allow_float64():
-            return function(item)
+        try:
+            with allow_float64():
+                while (job := _next(waiting)) is not None:
+                    results[job[0]] = function(job[1])
+        finally:
+            waiting.clear()
+            _local.is_worker = False
 
-    return list(_pool().map(work, items))
+    helpers = [_pool().submit(work) for _ in range(n_helpers)]
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return results
+
+
+def _next(waiting: collections.deque[T]) -> T | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
+
+
+@contextlib.contextmanager
+def own_the_cores() -> Iterator[None]:
+    """Allow float64, and hold BLAS to one thread until the last such context ends.
+
+    After one small factorisation, OpenBLAS's idle threads spin on the cores that a pass needs.
+    """
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1, user_api="blas"))
+    try:
+        with allow_float64():
+            yield
+    finally:
+        with _blas_lock:
+            if (limit := _blas_limits.pop()) is not None:
+                limit.restore_original_limits()
+
+
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (JAX takes its LAPACK from SciPy.)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from jaxem.core.batch import Batch
 from jaxem.core.convert import Names
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
-from jaxem.core.precision import allow_float64
 from jaxem.engine.reduction import Term, compiled, map_rows
+from jaxem.engine.threads import own_the_cores
 from jaxem.fitting import report
 
 SAFE_IN_FLOAT32 = 1e14
@@ -73,7 +73,7 @@ class Density:
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
         """`n` independent rows, in no particular order of components."""
         n = whole_number("n", n, 0)
-        with allow_float64():
+        with own_the_cores():
             key = random_key(np.random.default_rng(seed))
             # Drawing a few sizes only, and dropping the surplus, saves compiling for each n.
             unit = 1 << max(n.bit_length() - 3, 10)
@@ -136,7 +136,7 @@ class Density:
         return rows
 
     def _rows(self, term: Term, rows: Dataset) -> Any:
-        with allow_float64():
+        with own_the_cores():
             width = self.model.width(self.params, self.n_columns)
             return map_rows(term, (self.model, self.params), rows, self.origin, width)
 

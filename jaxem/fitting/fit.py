@@ -11,10 +11,11 @@ from jaxem.core.arguments import number, whole_number
 from jaxem.core.convert import column_name
 from jaxem.core.data import LARGEST_VALUE, Dataset, read, read_labels
 from jaxem.core.model import LatentVariableModel, Start
-from jaxem.core.precision import allow_float64, wide
+from jaxem.core.precision import wide
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.verdict import Status
+from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.contest import Fell
 from jaxem.fitting.density import SAFE_IN_FLOAT32, Density
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning
@@ -69,7 +70,7 @@ def fit(
     anneal = [number("each temperature in anneal", t, strict=True) for t in anneal]
     if anneal and "temperature" not in vars(model):
         raise ValueError(f"anneal needs a model with a temperature, and {model!r} has none")
-    with allow_float64(), Monitor(type(model).__name__, progress) as monitor:
+    with own_the_cores(), Monitor(type(model).__name__, progress) as monitor:
         rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype)
         job = Job(model, rows, settings, monitor, seed)
         try:

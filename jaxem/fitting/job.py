@@ -12,12 +12,12 @@ from jaxem.core.batch import Batch
 from jaxem.core.constraints import from_free, to_free
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
-from jaxem.core.precision import allow_float64
 from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path, origin_for, pass_cost
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import compiled
+from jaxem.engine.reduction import RowSum, compiled
 from jaxem.engine.verdict import Settings, Status
+from jaxem.engine.threads import own_the_cores
 from jaxem.fitting import subsample
 from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest, Fell
 from jaxem.fitting.density import modes
@@ -113,7 +113,7 @@ class Job:
 
     def projected(self, params: Params) -> Start:
         """A start at the nearest θ from which EM cannot fall."""
-        return Start(jax.device_get(compiled(_project)(self.model, params)))
+        return Start(jax.device_get(compiled(_project, brief=True)(self.model, params)))
 
     def contest(
         self, data: Dataset, start: Start, model: LatentVariableModel | None = None
@@ -126,9 +126,7 @@ class Job:
         """The `Fit` at the end of a path, or the error that explains why there is none."""
         if path.status == Status.NOT_FINITE:
             raise self.explain(Fell(contest, path))
-        return self._fit(
-            contest.model, contest.params(path), path, _record(contest, path), contest.flaws(path)
-        )
+        return self._fit_at(contest, path)
 
     def _unfitted(self, start: Start) -> Fit:
         """The `Fit` of a model with nothing to learn."""
@@ -160,7 +158,7 @@ class Job:
                     "The E-step's evidence is not finite at the M-step's parameters. They may be "
                     "outside their range, or a component may have collapsed."
                 )
-        fit = self._fit(contest.model, contest.params(path), path, _record(contest, path), [])
+        fit = self._fit_at(contest, path)
         message = (
             f"At iteration {iteration} the objective {what}. {why} The last good fit is in .fit."
         )
@@ -201,6 +199,11 @@ class Job:
         free = jax.tree.map(lambda a: a + 0.02 * self.rng.normal(size=a.shape), free)
         return compiled(from_free)(constraints, free, params)
 
+    def _fit_at(self, contest: Contest, path: Path) -> Fit:
+        level = path.scalars.level
+        params = contest.model.conclude(contest.params(path), level.log_evidence / level.weight)
+        return self._fit(contest.model, params, path, _record(contest, path, params), contest.flaws(path))
+
     def _fit(
         self,
         model: LatentVariableModel,
@@ -227,11 +230,11 @@ class Job:
         )
 
 
-def _record(contest: Contest, path: Path) -> Record:
+def _record(contest: Contest, path: Path, params: Params) -> Record:
     level = path.scalars.level
     totals = {"log_likelihood": level.log_evidence, "log_confidence": level.log_confidence}
     if contest.model.scored_apart:
-        scores = contest.driver.total(_scores, path.state.params)
+        scores = contest.driver.total(_scores, params)
         totals |= {name: float(total) for name, total in scores.items()}
     return Record(np.array(path.history), totals)
 
@@ -239,12 +242,12 @@ def _record(contest: Contest, path: Path) -> Record:
 def _evaluate(
     model: LatentVariableModel, data: Dataset, start: Start, settings: Settings
 ) -> Record:
-    with allow_float64(), Monitor(repr(model), show=True) as monitor:
+    with own_the_cores(), Monitor(repr(model), show=True) as monitor:
         contest = Contest(model, data, data, start, settings, monitor)
         path = contest.run(start)
-        return _record(
-            contest, path if path.history else Path(path.state, (path.scalars.rejected,))
-        )
+        if path.status == Status.NOT_FINITE:
+            raise _bad_start(contest, path)
+        return _record(contest, path, start.params)
 
 
 def _bad_start(contest: Contest, path: Path) -> ValueError:
@@ -275,4 +278,4 @@ def _project(model: LatentVariableModel, params: Params) -> Params:
 
 
 def _scores(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
-    return jax.tree.map(lambda terms: (batch.weights * terms).sum(), model.scores(params, batch))
+    return jax.tree.map(lambda terms: RowSum(batch.weights * terms), model.scores(params, batch))

@@ -6,22 +6,21 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxem.core.batch import Batch
 from jaxem.core.constraints import held, real
 from jaxem.core.data import Dataset
 from jaxem.core.family import Family, Moments
-from jaxem.core.fixed import Fixed, keep_where, overlay, spread_out
+from jaxem.core.fixed import Fixed, overlay, spread_out
 from jaxem.core.model import Largest, Params, Search, Start
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
 from jaxem.core.precision import wide
 from jaxem.core.summary import Summary
-from jaxem.families.gaussian import DEFAULT_FLOOR, LOG_2PI
+from jaxem.families.gaussian import LOG_2PI
 from jaxem.models import seeding
 from jaxem.models.mixture import Mixture
-from jaxem.models.nearest import MOST_CANCELLATION, all_distances, nearest, uses_product
+from jaxem.models.nearest import all_distances, nearest, uses_product
 
 
 class Centroid(Family):
@@ -36,6 +35,7 @@ class Centroid(Family):
     def __init__(self) -> None:
         self._centre: Any = np.zeros(1)
         self._spread: Any = 1.0
+        self._is_far = True
 
     @property
     def constraints(self) -> Any:
@@ -51,57 +51,51 @@ class Centroid(Family):
         return (-0.5 * all_distances(batch.centred, batch.shift(params["mean"]))).T
 
     def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
-        """Σ r, Σ r·x about the data's centre, and the inertia.
+        """Σ r, and Σ r·x about the data's centre.
 
         The sums do not depend on θ, so the centres stop changing exactly when the labels do.
         """
-
-        def sums(dtype: Any) -> Array:
-            x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)[:, None]
-            return q.total(jnp.concatenate([x * w, w], axis=1)).astype(wide())
-
-        if batch.dtype == wide():
-            total = sums(wide())
+        n_columns, dtype = batch.centred.shape[1], wide() if self._is_far else batch.dtype
+        x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
+        if n_columns < 4:  # Four numbers are one vector addition.
+            rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
         else:
-            # Narrow sums blur clusters that are far away compared with their size.
-            reach = (batch.shift(params["mean"]) ** 2).max()
-            is_far = reach > 1e5 * jnp.max(params.get("variance", 0.0))
-            total = lax.cond(is_far, lambda: sums(wide()), lambda: sums(batch.dtype))
-        count = total[:, -1]
-        first = total[:, :-1] + count[:, None] * (batch.origin - self._centre)[None]
-        half = (
-            q.log_evidence if isinstance(q, PointMass) else q.expect(self.log_probs(params, batch))
-        )
-        return Moments(count, (first, -2 * (batch.weights * half).sum()))
+            rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
+        total = q.total(rows).astype(wide())
+        count, offset = total[:, n_columns], batch.origin - self._centre
+        return Moments(count, total[:, :n_columns] + count[:, None] * offset[None])
 
     def m_steps(self, params: Params, stats: Moments, fixed: Fixed) -> Params:
         """μ = Σ r·x / Σ r."""
-        (first, inertia), count, old = stats.total, stats.count, params["mean"]
-        best = self._centre[None] + first / jnp.where(count > 0, count, 1)[:, None]
-        mean = overlay({"mean": keep_where(count == 0, old, best)}, fixed)["mean"]
-        inertia -= count @ ((old - best) ** 2 - (mean - best) ** 2).sum(axis=1)
-        variance = jnp.maximum(inertia / (count.sum() * old.shape[1]), self._least)
-        return {"mean": mean, "variance": jnp.full(len(old), variance)}
+        count = stats.count[:, None]
+        mean = self._centre[None] + stats.total / jnp.where(count > 0, count, 1)
+        return overlay(params | {"mean": jnp.where(count > 0, mean, params["mean"])}, fixed)
 
     def is_closed_form(self, fixed: Fixed) -> bool:
         """Always: the coordinates of a centre are independent."""
         return True
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
-        """Remember the data's centre, and one scale for all columns."""
-        return self.replace(_centre=summary.centre, _spread=summary.spread.min())
+        """Remember the data's centre, and one scale for all columns.
+
+        Sums in float32 would blur clusters that lie far apart compared with their size.
+        """
+        spread = summary.spread.max()
+        is_far = not isinstance(spread, np.floating) or summary.variance.max() > 400 * spread**2
+        return self.replace(_centre=summary.centre, _spread=spread, _is_far=bool(is_far))
 
     def initial(self, summary: Summary) -> Params:
         """The data's mean. The variance is not yet known."""
-        return {"mean": summary.mean, "variance": 0 * summary.variance.sum() + self._least}
+        return {"mean": summary.mean, "variance": np.ones(())}
 
     @property
-    def _least(self) -> Any:
-        return DEFAULT_FLOOR * self._spread**2
+    def least_variance(self) -> Any:
+        """Keeps the density finite where every row is on a centre."""
+        return 1e-24 * self._spread**2
 
     def width(self, n_columns: int) -> int:
         """One distance, and the work of finding the least."""
-        return 4
+        return 2
 
     def rounding(self, params: Params, weights: Array, batch: Batch) -> Any:
         """The rounding of the centres, and the digits that the product formula cancels."""
@@ -109,8 +103,7 @@ class Centroid(Family):
         reach = (batch.shift(mean) ** 2).sum(axis=1).max()
         error = 1e3 * eps**2 * reach + jnp.finfo(mean.dtype).eps ** 2 * (mean**2).sum(axis=1).max()
         if uses_product(*mean.shape):
-            typical = params["variance"].max() * mean.shape[1]
-            error += 2 * eps * jnp.minimum(reach, MOST_CANCELLATION * typical)
+            error += 2 * eps * reach
         return error
 
     def samples(
@@ -140,6 +133,7 @@ class KMeans(Mixture):
     """
 
     spaces = ("raw",)
+    family: Centroid
 
     def __init__(
         self,
@@ -164,6 +158,11 @@ class KMeans(Mixture):
     def scored_apart(self) -> bool:
         """The inertia is not a likelihood."""
         return True
+
+    @property
+    def evidence_is_negative(self) -> bool:
+        """At zero temperature it is minus half a squared distance."""
+        return self.hard
 
     def log_weights(self, params: Params) -> Float[Array, " component"]:
         """Equal weights add a constant, which is dropped."""
@@ -201,7 +200,12 @@ class KMeans(Mixture):
         mean = params["mean"] if isinstance(params, Mapping) else params
         zeros = jnp.zeros(self.n_components, mean.dtype)
         given = params if isinstance(params, Mapping) else {"mean": mean.reshape(len(zeros), -1)}
-        return super().project({"weights": zeros, "variance": zeros, **given})
+        return super().project({"weights": zeros, "variance": zeros + 1, **given})
+
+    def conclude(self, params: Params, mean_evidence: Any) -> Params:
+        """Set the variance: the temperature, or at zero the pooled variance within clusters."""
+        pooled = -2 * mean_evidence / params["mean"].shape[1] + self.family.least_variance
+        return params | {"variance": 0 * params["variance"] + (pooled if self.hard else self.temperature)}
 
     def padded(self, capacity: int) -> Self | None:
         """Equal weights leave no component unused."""

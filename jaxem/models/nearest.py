@@ -1,5 +1,7 @@
 """Each row's nearest centre, by the fastest formula that is accurate for the block at hand."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -10,7 +12,7 @@ from jaxem.core.posteriors import first_minimum
 Rows = Float[Array, "row column"]
 Centres = Float[Array, "centre column"]
 
-MOST_CANCELLATION = 256
+_MOST_CANCELLATION = 256
 """How many times ‖x‖² may exceed the distances that the product formula takes from it."""
 
 _MOST_UNROLLED = 48
@@ -28,11 +30,11 @@ def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array,
         return _in_one_loop(x, centres)
     if not uses_product(*centres.shape):
         return first_minimum(squared_distances(centres, x))
-    norms = (x * x).sum(axis=1)
+    norms = _norms(x)
     least, labels = first_minimum(_without_norms(x, centres))
     rough = jnp.maximum(norms + 2 * least, 0)
-    size, typical = norms.max(), rough.mean()
-    tier = (size > MOST_CANCELLATION * typical).astype(int) + _ranks_wrongly(size, typical)
+    size, typical = _largest(norms), _mean(rough)
+    tier = (size > _MOST_CANCELLATION * typical).astype(int) + _ranks_wrongly(size, typical)
     return lax.switch(
         tier,
         [
@@ -47,10 +49,31 @@ def all_distances(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
     """The squared distance from each centre to each row."""
     if not uses_product(*centres.shape):
         return squared_distances(centres, x)
-    norms = (x * x).sum(axis=1)
+    norms = _norms(x)
     rough = jnp.maximum(norms[None] + 2 * _without_norms(x, centres), 0)
-    is_accurate = norms.max() <= MOST_CANCELLATION * rough.min(axis=0).mean()
+    is_accurate = norms.max() <= _MOST_CANCELLATION * rough.min(axis=0).mean()
     return lax.cond(is_accurate, lambda: rough, lambda: squared_distances(centres, x))
+
+
+def _norms(x: Rows) -> Float[Array, " row"]:
+    if x.shape[1] > 32:
+        return (x * x).sum(axis=1)
+    return jnp.asarray(sum(column * column for column in x.T))
+
+
+def _largest(values: Float[Array, " row"]) -> Array:
+    return _folded(values, jnp.maximum).max()
+
+
+def _mean(values: Float[Array, " row"]) -> Array:
+    return _folded(values, jnp.add).sum() / len(values)
+
+
+def _folded(values: Float[Array, " row"], combine: Any) -> Array:
+    """XLA reduces a short vector one number at a time, so halve it elementwise first."""
+    while len(values) % 2 == 0 and 32 < len(values) <= 1024:
+        values = combine(*values.reshape(2, -1))
+    return values
 
 
 def _without_norms(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
