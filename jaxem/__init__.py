@@ -1,7 +1,9 @@
 """Latent-variable models fitted by expectation-maximisation in JAX."""
 
 from jaxem import families
+from jaxem.analysis.bootstrap import likelihood_ratio_test
 from jaxem.analysis.elbo import Bound, elbo
+from jaxem.analysis.selection import Selection, select
 from jaxem.core import constraints
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.family import Family, Moments
@@ -19,3 +21,39 @@ from jaxem.models.gmm import GMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
 from jaxem.models.mixture import Mixture
+
+__all__ = [
+    "Batch",
+    "BayesianGMM",
+    "Bound",
+    "Categorical",
+    "ConvergenceWarning",
+    "DegenerateFitWarning",
+    "Density",
+    "Family",
+    "Fit",
+    "GMM",
+    "KDE",
+    "KMeans",
+    "Largest",
+    "LatentVariableModel",
+    "Mixture",
+    "Moments",
+    "MonotonicityError",
+    "PointMass",
+    "Posterior",
+    "Prior",
+    "Result",
+    "Search",
+    "Selection",
+    "Start",
+    "Status",
+    "as_batch",
+    "constraints",
+    "elbo",
+    "families",
+    "fit",
+    "likelihood_ratio_test",
+    "run",
+    "select",
+]

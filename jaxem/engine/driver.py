@@ -22,7 +22,6 @@ from jaxem.engine.verdict import Level, Settings, Status
 # does depends on its seed and not on the machine's load.
 _PASS_OVERHEAD = 2e4
 _WORTH_THREADS = 1.5e6
-_BRIEF = 3e5
 _ONE_DISPATCH = 2e8
 _SLOTS = 256
 
@@ -140,7 +139,7 @@ class Driver:
             if passes is None:
                 n = int(min(n_steps, _SLOTS, max(_ONE_DISPATCH / self.cost, 8)))
                 arguments = (self.model, path.state, settings, blocks, n)
-                state, objectives = compiled(iterate, _SLOTS, brief=self.cost < _BRIEF)(*arguments)
+                state, objectives = compiled(iterate, _SLOTS, brief=True)(*arguments)
                 path = Path(state)
             else:
                 n, path = 1, Path(iteration.step(self.model, path.state, settings, passes))

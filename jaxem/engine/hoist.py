@@ -56,7 +56,9 @@ def _value_numbers(eqns: list[Any]) -> dict[Any, Any]:
     seen: dict[Any, int] = {}
     for eqn in eqns:
         inputs = tuple(
-            (v.aval, np.asarray(v.val).tobytes()) if isinstance(v, core.Literal) else number.get(v, v)
+            (v.aval, np.asarray(v.val).tobytes())
+            if isinstance(v, core.Literal)
+            else number.get(v, v)
             for v in eqn.invars
         )
         name = seen.setdefault((eqn.primitive, inputs, *eqn.params.items()), len(seen))

@@ -222,7 +222,9 @@ def update(
     )
 
 
-def _maximise(model: LatentVariableModel, params: Params, totals: Totals, weight: Any) -> tuple[Level, Any]:
+def _maximise(
+    model: LatentVariableModel, params: Params, totals: Totals, weight: Any
+) -> tuple[Level, Any]:
     return measure(model, params, totals, weight), model.maximise(params, totals.stats)
 
 

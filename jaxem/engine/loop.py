@@ -147,6 +147,4 @@ def _run(
         end = state.scalars
         params = model.conclude(state.params, end.level.log_evidence / end.level.weight)
         n_iter, status = jnp.maximum(end.n_iter, 0).astype(jnp.int32), end.status.astype(jnp.int32)
-        return Result(
-            cast_floats(params, dtype), end.level.objective, history, n_iter, status
-        )
+        return Result(cast_floats(params, dtype), end.level.objective, history, n_iter, status)

@@ -173,7 +173,7 @@ def _alternate(improve: Any, state: Any) -> Any:
 
     def goes_on(carry: tuple[Any, ...]) -> Array:
         _, cost, fall, fallen, n = carry
-        worthwhile = jnp.maximum(1e-6 * fallen, 4 * jnp.finfo(dtype).eps * jnp.abs(cost))
+        worthwhile = jnp.maximum(1e-3 * fallen, 4 * jnp.finfo(dtype).eps * jnp.abs(cost))
         return (n < 2) | ((fall > worthwhile) & (n < _MOST_ROUNDS))
 
     def once(carry: tuple[Any, ...]) -> tuple[Any, ...]:

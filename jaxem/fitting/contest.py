@@ -1,6 +1,6 @@
 """Restarts: many short runs, of which only the best few are finished."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,13 +24,6 @@ _FINALISTS = 3
 _PATIENCE = 8
 
 
-class Fell(Exception):
-    """A path failed the monotonicity check, which ends the whole search."""
-
-    def __init__(self, contest: "Contest", path: Path) -> None:
-        self.contest, self.path = contest, path
-
-
 class Contest:
     """The starts of one model on one data set.
 
@@ -40,6 +33,7 @@ class Contest:
         whole: All the data, of which `data` may be a sample. Flaws are judged against it.
         example: Any start.
         capacity: If given, the model runs padded to this many components.
+        explain: Makes the error for a path whose objective fell, which ends the whole search.
     """
 
     def __init__(
@@ -50,10 +44,11 @@ class Contest:
         example: Start,
         settings: Settings,
         monitor: Monitor,
-        capacity: int | None = None,
+        capacity: int | None,
+        explain: Callable[["Contest", Path], Exception],
     ) -> None:
         self.model, self.data, self.whole, self.settings = model, data, whole, settings
-        self.capacity = capacity
+        self.capacity, self.explain = capacity, explain
         padded = model.padded(capacity) if capacity else model
         assert padded is not None
         self.driver = Driver(padded, data, self._pad(example), monitor, whole)
@@ -80,17 +75,17 @@ class Contest:
         """Follow a path further."""
         path = self.driver.advance(path, self.settings, n_steps)
         if path.status == Status.DECREASED:
-            raise Fell(self, path)
+            raise self.explain(self, path)
         return path
 
-    def play(self, starts: Sequence[Start]) -> list[Path]:
+    def play(self, starts: Sequence[Start], n_stages: int = len(_STAGES)) -> list[Path]:
         """One round of successive halving. Returns the paths as they stood after the first stage."""
         first = not self.paths
         # The first run compiles, which two threads should not both do.
         paths = [self.run(start, _STAGES[0][1]) for start in starts[:first]]
         paths += self._each(lambda start: self.run(start, _STAGES[0][1]), starts[first:])
         short = list(paths)
-        for share, n_steps in _STAGES[1:]:
+        for share, n_steps in _STAGES[1:n_stages]:
             leaders = self.best(paths, int(np.ceil(share * len(starts))))
             paths = [path for path in paths if path not in leaders]
             paths += self._each(lambda path, n=n_steps: self.advance(path, n), leaders)

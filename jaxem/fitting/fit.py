@@ -14,9 +14,8 @@ from jaxem.core.model import LatentVariableModel, Start
 from jaxem.core.precision import wide
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.verdict import Status
 from jaxem.engine.threads import own_the_cores
-from jaxem.fitting.contest import Fell
+from jaxem.engine.verdict import Status
 from jaxem.fitting.density import SAFE_IN_FLOAT32, Density
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning
 from jaxem.fitting.job import Job
@@ -73,19 +72,20 @@ def fit(
     with own_the_cores(), Monitor(type(model).__name__, progress) as monitor:
         rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype)
         job = Job(model, rows, settings, monitor, seed)
-        try:
-            if init is not None:
-                result = job.from_start(_read_init(job, init), anneal)
-            else:
-                result = job.from_start(job.first_start(), anneal) if anneal else job.search(n_init)
-        except Fell as fell:
-            raise job.explain(fell) from None
+        if init is not None:
+            result = job.from_start(_read_init(job, init), anneal)
+        else:
+            result = job.from_start(job.first_start(), anneal) if anneal else job.search(n_init)
     warn_about(result)
     return result
 
 
-def prepare(models: Sequence[LatentVariableModel], data: Any, **options: Any) -> Dataset:
-    """Read the data, and check that each model can be fitted to it."""
+def prepare(
+    models: Sequence[LatentVariableModel], data: Any, *, lenient: bool = False, **options: Any
+) -> Dataset:
+    """Read the data and check it against each model, but if `lenient` not whether it is enough."""
+    for model in models:
+        check_model_type(model)
     rows = read(data, **options)
     for model in models:
         model.validate(rows)
@@ -94,7 +94,8 @@ def prepare(models: Sequence[LatentVariableModel], data: Any, **options: Any) ->
             raise ValueError(f"{column_name(rows.names, j)} is NaN in every row; drop it")
     for model in models:
         _check_labels("labels", rows.labels, rows, model)
-        model.validate_for_fit(rows)
+        if not lenient:
+            model.validate_for_fit(rows)
     spread = rows.summary.spread
     if spread.min() < 1 / LARGEST_VALUE:
         name = column_name(rows.names, int(spread.argmin()))

@@ -1,5 +1,6 @@
 """One model on one data set: from choosing a start to the finished `Fit`."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -16,10 +17,10 @@ from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path, origin_for, pass_cost
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import RowSum, compiled
-from jaxem.engine.verdict import Settings, Status
 from jaxem.engine.threads import own_the_cores
+from jaxem.engine.verdict import Settings, Status
 from jaxem.fitting import subsample
-from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest, Fell
+from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest
 from jaxem.fitting.density import modes
 from jaxem.fitting.errors import MonotonicityError
 from jaxem.fitting.result import Fit, Record
@@ -31,6 +32,7 @@ _LARGE_BUDGET = 10
 _FEWEST_STARTS, _MOST_STARTS = 4, 16 * ROUND
 _MOST_PLAIN_STARTS = ROUND // 2
 _STEPS_ON_SAMPLE = 100
+_STEPS_IN_SCREENING = 80
 _STEPS_PER_TEMPERATURE = 50
 
 
@@ -61,51 +63,61 @@ class Job:
     def from_start(self, start: Start, anneal: Sequence[float] = ()) -> Fit:
         """Follow one start to the end."""
         for temperature in anneal:
-            contest = self.contest(self.data, start, self.model.replace(temperature=temperature))
+            contest = self._contest(self.data, start, self.model.replace(temperature=temperature))
             params = contest.params(contest.run(start, _STEPS_PER_TEMPERATURE))
             start = self.projected(self._shaken(params))
-        contest = self.contest(self.data, start)
-        return self.finish(contest, contest.run(start))
+        contest = self._contest(self.data, start)
+        return self._finish(contest, contest.run(start))
 
-    def search(self, n_init: int | None, effort: float = 1.0, known: Sequence[Start] = ()) -> Fit:
-        """Restart, and finish the best. `known` starts take part too."""
-        if self.sample_size is None:
-            start = self.first_start()
-            if self.model.n_params(start.params) == 0:
-                return self._unfitted(start)
-            contest = self._explore(self.data, start, n_init, effort, known)
-            return self.finish(contest, contest.finalists()[0])
-        size = self.sample_size
+    def search(self, n_init: int | None, effort: float = 1.0, rival: Fit | None = None) -> Fit:
+        """Restart, and finish the best. An earlier fit of the same model takes part too."""
+        known = [] if rival is None else [Start(rival.params)]
+        if self.sample_size is not None:
+            return self._search_on_samples(self.sample_size, n_init, effort, known)
+        start = self.first_start()
+        if self.model.n_params(start.params) == 0:
+            return self._unfitted(start)
+        contest = self._explore(self.data, start, n_init, effort, known)
+        return self._finish(contest, contest.finalists()[0])
+
+    def screen(self, starts: Sequence[Start], tol: float) -> Fit:
+        """A quick fit from these few starts, good enough to tell whether the model contends."""
+        job = copy.copy(self)
+        if not self.model.hard:
+            job.settings = self.settings._replace(tol=max(tol, self.settings.tol))
+        if not starts or self.model.n_params(starts[0].params) == 0:
+            return job.search(n_init=1)
+        contest = job._contest(self.data, starts[0])
+        contest.play(starts, n_stages=1)
+        return job._finish(contest, contest.finalists(1, _STEPS_IN_SCREENING)[0])
+
+    def _search_on_samples(
+        self, size: int, n_init: int | None, effort: float, known: Sequence[Start]
+    ) -> Fit:
+        """Fit roughly, sample the rows that this fit explains worst, and search on those."""
         sample = subsample.uniform(self.data, size, self.rng)
         first = self.model.first_start(sample, self.rng)
         rough = self._explore(sample, first, 1, effort, known)
         path = rough.best(rough.paths, 1)[0]
-        start = Start(rough.params(path))
         if path.status == Status.NOT_FINITE:
-            return self.finish(rough, path)
-        final = self.contest(self.data, start)
-        if self.model.n_components > 1 and n_init != 1:
+            return self._finish(rough, path)
+        start = Start(rough.params(path))
+        final = self._contest(self.data, start)
+        if self.model.n_components > 1:
             evidence = final.driver.rows(modes, path.state.params)[1]
-            draw = functools.partial(
-                subsample.by_priority,
-                self.data,
-                subsample.importance(self.data, evidence),
-                size,
-                self.rng,
-            )
-            contest = self._explore(draw(), None, n_init, effort, [start])
+            chances = subsample.importance(self.data, evidence)
+            sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
+            first = self.model.first_start(sample, self.rng)
+            contest = self._explore(sample, first, n_init, effort, [start])
             paths = contest.finalists(n_steps=_STEPS_ON_SAMPLE)
-            paths = [p for p in paths if not contest.flaws(p)] or paths[:1]
+            paths = [path for path in paths if not contest.flaws(path)] or paths[:1]
             if len(paths) > 1:
                 # Judged on fresh rows, a fit gains nothing from its own sample's noise.
-                judge = self.contest(draw(), first).driver
-                paths.sort(
-                    key=lambda p: (
-                        -np.nan_to_num(judge.level(p.params, self.settings).objective, nan=-np.inf)
-                    )
-                )
+                judge = self._contest(fresh, first).driver
+                scores = [judge.level(path.state.params, self.settings).objective for path in paths]
+                paths = [paths[int(np.nan_to_num(scores, nan=-np.inf).argmax())]]
             start = Start(contest.params(paths[0]))
-        return self.finish(final, final.run(start))
+        return self._finish(final, final.run(start))
 
     def first_start(self) -> Start:
         """The model's own first choice."""
@@ -115,17 +127,17 @@ class Job:
         """A start at the nearest θ from which EM cannot fall."""
         return Start(jax.device_get(compiled(_project, brief=True)(self.model, params)))
 
-    def contest(
+    def _contest(
         self, data: Dataset, start: Start, model: LatentVariableModel | None = None
     ) -> Contest:
         """A contest on `data`, which is the job's own or a sample of it."""
-        arguments = (data, self.data, start, self.settings, self.monitor)
-        return Contest(model or self.model, *arguments, self.capacity)
+        arguments = (data, self.data, start, self.settings, self.monitor, self.capacity)
+        return Contest(model or self.model, *arguments, explain=self._explain)
 
-    def finish(self, contest: Contest, path: Path) -> Fit:
+    def _finish(self, contest: Contest, path: Path) -> Fit:
         """The `Fit` at the end of a path, or the error that explains why there is none."""
         if path.status == Status.NOT_FINITE:
-            raise self.explain(Fell(contest, path))
+            raise self._explain(contest, path)
         return self._fit_at(contest, path)
 
     def _unfitted(self, start: Start) -> Fit:
@@ -136,9 +148,8 @@ class Job:
         )
         return self._fit(self.model, start.params, None, source, [])
 
-    def explain(self, fell: Fell) -> Exception:
+    def _explain(self, contest: Contest, path: Path) -> Exception:
         """The error for a path that failed the check."""
-        contest, path = fell.contest, fell.path
         before, after, iteration = (
             path.objective,
             path.scalars.rejected,
@@ -167,13 +178,12 @@ class Job:
     def _explore(
         self,
         data: Dataset,
-        first: Start | None,
+        first: Start,
         n_init: int | None,
         effort: float,
         known: Sequence[Start],
     ) -> Contest:
-        first = first or self.model.first_start(data, self.rng)
-        contest = self.contest(data, first)
+        contest = self._contest(data, first)
         n_starts = n_init or self._affordable(contest, effort)
         others = self.model.starts(data, self.rng, min(n_starts, ROUND) - 1) if n_starts > 1 else []
         contest.explore(
@@ -202,7 +212,9 @@ class Job:
     def _fit_at(self, contest: Contest, path: Path) -> Fit:
         level = path.scalars.level
         params = contest.model.conclude(contest.params(path), level.log_evidence / level.weight)
-        return self._fit(contest.model, params, path, _record(contest, path, params), contest.flaws(path))
+        return self._fit(
+            contest.model, params, path, _record(contest, path, params), contest.flaws(path)
+        )
 
     def _fit(
         self,
@@ -243,7 +255,7 @@ def _evaluate(
     model: LatentVariableModel, data: Dataset, start: Start, settings: Settings
 ) -> Record:
     with own_the_cores(), Monitor(repr(model), show=True) as monitor:
-        contest = Contest(model, data, data, start, settings, monitor)
+        contest = Job(model, data, settings, monitor, 0)._contest(data, start)
         path = contest.run(start)
         if path.status == Status.NOT_FINITE:
             raise _bad_start(contest, path)

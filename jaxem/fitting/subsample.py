@@ -19,27 +19,36 @@ def uniform(data: Dataset, size: int, rng: np.random.Generator) -> Dataset:
 
 
 def importance(data: Dataset, log_evidence: np.ndarray) -> np.ndarray:
-    """Half by weight, and half by how badly a rough fit explains the row.
+    """Chances that go half by weight, and half by how badly a rough fit explains the row.
 
     A small, distant group is then in the sample whole, though a uniform one would miss it.
     """
-    usual = np.median(log_evidence[:: len(data) // 4096 + 1])
-    surprise = np.nan_to_num(np.maximum(usual - log_evidence.astype(np.float64), 0), posinf=1e100)
+    usual, low = np.quantile(np.nan_to_num(log_evidence[:: len(data) // 4096 + 1]), [0.5, 0.1])
     # Capped, so that one wild outlier cannot use up the share of all the others.
-    surprise = np.minimum(
-        surprise, 100 * np.median(surprise[surprise > 0][:4096]) if surprise.any() else 0
-    )
-    surprise = data.counts * surprise**2
-    chances = data.counts / data.total_weight + surprise / (surprise.sum() or 1)
+    surprise = np.fmin(np.maximum((usual - log_evidence) / ((usual - low) or 1), 0), 100)
+    surprise *= surprise
+    if data.weights is None:
+        chances = surprise / (surprise.sum() or 1) + 1 / len(data)
+    else:
+        surprise = surprise * data.weights
+        chances = surprise / (surprise.sum() or 1) + data.weights / data.total_weight
     if data.labels is not None and (is_known := data.labels >= 0).any():
         chances += is_known / is_known.sum()
     return chances
 
 
-def by_priority(data: Dataset, chances: np.ndarray, size: int, rng: np.random.Generator) -> Dataset:
-    """Priority sampling (Duffield, Lund and Thorup, 2007): exactly `size` rows, with unbiased weights."""
-    priority = chances / (1 - rng.random(len(data)))
-    top = np.argpartition(priority, -size - 1)[-size - 1 :]
-    threshold, rows = priority[top[0]], np.sort(top[1:])
-    weights = 1.0 if data.weights is None else data.weights[rows]
-    return data.take(rows, weights / np.minimum(chances[rows] / threshold, 1))
+def by_priority(
+    data: Dataset, chances: np.ndarray, size: int, n: int, rng: np.random.Generator
+) -> list[Dataset]:
+    """`n` priority samples (Duffield, Lund and Thorup, 2007): exactly `size` rows, weighted without bias."""
+    samples = []
+    for _ in range(n):
+        priority = chances / (1 - rng.random(len(data), np.result_type(chances)))
+        # The threshold is near 1 / size, and sorting only what might pass it is far cheaper.
+        near = np.flatnonzero(priority > 0.25 / size)
+        near = near if len(near) > size else np.arange(len(data))
+        top = near[np.argpartition(priority[near], -size - 1)[-size - 1 :]]
+        threshold, rows = priority[top[0]], np.sort(top[1:])
+        weights = np.ones(size) if data.weights is None else data.weights[rows]
+        samples.append(data.take(rows, weights / np.minimum(chances[rows] / threshold, 1)))
+    return samples

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxem.core.batch import Batch
@@ -35,7 +36,6 @@ class Centroid(Family):
     def __init__(self) -> None:
         self._centre: Any = np.zeros(1)
         self._spread: Any = 1.0
-        self._is_far = True
 
     @property
     def constraints(self) -> Any:
@@ -55,13 +55,22 @@ class Centroid(Family):
 
         The sums do not depend on θ, so the centres stop changing exactly when the labels do.
         """
-        n_columns, dtype = batch.centred.shape[1], wide() if self._is_far else batch.dtype
-        x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
-        if n_columns < 4:  # Four numbers are one vector addition.
-            rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
+        n_columns = batch.centred.shape[1]
+
+        def sums(dtype: Any) -> Array:
+            x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
+            if n_columns < 4:  # Four numbers are one vector addition.
+                rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
+            else:
+                rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
+            return q.total(rows).astype(wide())
+
+        if batch.dtype == wide() or n_columns < 4:
+            total = sums(wide())
         else:
-            rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
-        total = q.total(rows).astype(wide())
+            # Sums in float32 are faster, but blur clusters that are far apart for their size.
+            is_far = jnp.abs(batch.shift(params["mean"])).max() > 300 * self._spread
+            total = lax.cond(is_far, lambda: sums(wide()), lambda: sums(batch.dtype))
         count, offset = total[:, n_columns], batch.origin - self._centre
         return Moments(count, total[:, :n_columns] + count[:, None] * offset[None])
 
@@ -76,13 +85,8 @@ class Centroid(Family):
         return True
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
-        """Remember the data's centre, and one scale for all columns.
-
-        Sums in float32 would blur clusters that lie far apart compared with their size.
-        """
-        spread = summary.spread.max()
-        is_far = not isinstance(spread, np.floating) or summary.variance.max() > 400 * spread**2
-        return self.replace(_centre=summary.centre, _spread=spread, _is_far=bool(is_far))
+        """Remember the data's centre, and one scale for all columns."""
+        return self.replace(_centre=summary.centre, _spread=summary.spread.max())
 
     def initial(self, summary: Summary) -> Params:
         """The data's mean. The variance is not yet known."""
@@ -205,7 +209,9 @@ class KMeans(Mixture):
     def conclude(self, params: Params, mean_evidence: Any) -> Params:
         """Set the variance: the temperature, or at zero the pooled variance within clusters."""
         pooled = -2 * mean_evidence / params["mean"].shape[1] + self.family.least_variance
-        return params | {"variance": 0 * params["variance"] + (pooled if self.hard else self.temperature)}
+        return params | {
+            "variance": 0 * params["variance"] + (pooled if self.hard else self.temperature)
+        }
 
     def padded(self, capacity: int) -> Self | None:
         """Equal weights leave no component unused."""

@@ -237,7 +237,9 @@ class Mixture(LatentVariableModel):
 
     def padded(self, capacity: int) -> Self | None:
         """Unused components have weight 0, which only a prior or a fixed value would notice."""
-        is_plain = not (self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1)
+        is_plain = not (
+            self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1
+        )
         return self.replace(n_components=capacity) if is_plain else None
 
     # What the engine and the fit ask, mostly passed on to the family
