@@ -1,6 +1,7 @@
 """The distribution of one component of a mixture."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -160,6 +161,10 @@ class Family(Module):
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
         """The family with its floors and priors scaled to the data."""
+        return self
+
+    def widened(self, peers: Sequence["Family"]) -> Self:
+        """This family in a form that shares one compiled program with those peers that are like it."""
         return self
 
     def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:

@@ -194,11 +194,11 @@ class LatentVariableModel(Module):
         """The start that one label per row stands for."""
         return Start(self.first_start(data, np.random.default_rng(0)).params, labels)
 
-    def padded(self, capacity: int) -> Self | None:
-        """This model with room for more components than it uses, if it can have that.
+    def widened(self, peers: Sequence["LatentVariableModel"]) -> Self | None:
+        """This model in a form that shares one compiled program with those peers that are like it.
 
-        Models that differ only in their number of components then share one compiled program.
-        Every parameter must have the component as its first axis, and be idle at weight 0.
+        The form may have more components. Every parameter must then have the component as its
+        first axis, and a component with "weights" of 0 must stay idle. None declines.
         """
         return None
 

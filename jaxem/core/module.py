@@ -30,8 +30,9 @@ class Module(metaclass=_Sealing):
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed. `__init__` does not run again."""
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **changes)
-        copy._seal()
+        kept = (name for name in getattr(self, "_traced", ()) if name not in changes)
+        traced = sorted([*kept, *(name for name, value in changes.items() if _is_traced(value))])
+        vars(copy).update(vars(self), **changes, _traced=tuple(traced))
         return copy
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -63,6 +64,8 @@ class Module(metaclass=_Sealing):
 
 
 def _is_traced(value: Any) -> bool:
+    kinds = (float, np.floating, np.ndarray, Module, jax.Array)
+    if isinstance(value, kinds):
+        return True
     leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, Module))
-    kinds = (float, np.floating, np.ndarray, jax.Array, Module)
     return bool(leaves) and all(isinstance(leaf, kinds) for leaf in leaves)

@@ -129,7 +129,17 @@ def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = No
         index=None if data.index is None else blocks.per_row(data.index, np.int32),
         labels=None if data.labels is None else blocks.per_row(data.labels, np.int32),
     )
-    return jax.device_put(blocks, may_alias=True)
+    return to_device(blocks)
+
+
+def to_device(tree: Any) -> Any:
+    """Place the large arrays once. Small ones cost less to pass with each call."""
+
+    def place(leaf: Any) -> Any:
+        is_large = isinstance(leaf, np.ndarray) and leaf.nbytes > 2**16
+        return jax.device_put(leaf, may_alias=True) if is_large else leaf
+
+    return jax.tree.map(place, tree) if jax.default_backend() == "cpu" else jax.device_put(tree)
 
 
 def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blocks:

@@ -1,7 +1,5 @@
 """The iteration driven from the host, which adds threads, progress and Ctrl-C."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -11,8 +9,8 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.precision import wide
 from jaxem.engine import iteration
-from jaxem.engine.blocks import Blocks, block_size, pack
-from jaxem.engine.iteration import Scalars, State
+from jaxem.engine.blocks import Blocks, block_size, pack, to_device
+from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows
@@ -29,17 +27,11 @@ _SLOTS = 256
 _STEPS_FROM_LABELS = 2
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Path:
-    """One start's state, and the objectives that led to it."""
+    """One start's state, and the objectives that led to it. Making one waits for the state."""
 
-    state: State
-    history: tuple[float, ...] = ()
-
-    @functools.cached_property
-    def scalars(self) -> Scalars:
-        """The state's scalars, as Python floats."""
-        return self.state.scalars
+    def __init__(self, state: State, history: tuple[float, ...] = ()) -> None:
+        self.state, self.history, self.scalars = state, history, state.scalars
 
     @property
     def status(self) -> Status:
@@ -51,7 +43,7 @@ class Path:
         """The last accepted objective."""
         return self.scalars.level.objective
 
-    @functools.cached_property
+    @property
     def params(self) -> Params:
         """The last accepted θ, as NumPy arrays."""
         return jax.tree.map(np.array, self.state.params)
@@ -88,12 +80,14 @@ class Driver:
         monitor: Monitor,
         whole: Dataset,
     ) -> None:
-        self.model, self.data, self.monitor = jax.device_put(model), data, monitor
+        self.model, self.data, self.monitor = model, data, monitor
         self.width = model.width(example.params, data.n_columns)
         self.cost = pass_cost(self.width, data)
         self.origin = origin_for(model, whole)
         self.blocks = pack(data, self.origin, block_size(self.width, len(data)))
         self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
+        if not self.in_one_program:
+            self.model, self.blocks = jax.device_put((model, self.blocks))
         if self.in_one_program and example.labels is not None and data.labels is None:
             # One program then serves both to turn labels into a start and to go on from it.
             self.blocks = self._labelled(np.full(len(data), -1))
@@ -147,7 +141,7 @@ class Driver:
             history += np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)].tolist()
             self.monitor.count(int(path.scalars.n_passes - before.n_passes), path.objective)
             n_steps -= n
-        vars(path)["history"] = tuple(history)
+        path.history = tuple(history)
         return path
 
     def _measure_noise(self, path: Path) -> float:
@@ -169,7 +163,7 @@ class Driver:
         return HostPasses(blocks, 1 + int(_ONE_DISPATCH / self.cost * len(self.data) / blocks.size))
 
     def _labelled(self, labels: np.ndarray) -> Blocks:
-        return self.blocks.replace(labels=jax.device_put(self.blocks.per_row(labels, np.int32)))
+        return self.blocks.replace(labels=to_device(self.blocks.per_row(labels, np.int32)))
 
     def _as_float(self, value: Any) -> np.ndarray:
         value = np.asarray(value)

@@ -51,7 +51,7 @@ def maximise(code: str, sample: Array, count: Counts, old: Array, floor: Array) 
 
     For a code that ends in I, covariances are given and returned as their diagonals. Where there
     is no closed form, the search begins at `old`, so it never does worse. A component with a count
-    of 0 takes no part.
+    of 0 takes no part, and must be given its old covariance as its sample.
     """
     unit = floor if code[2] == "I" else outer(jnp.sqrt(floor))
     share = count / jnp.maximum(count.sum(), jnp.finfo(count.dtype).tiny)

@@ -1,5 +1,7 @@
 """The multivariate Gaussian."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -60,7 +62,10 @@ class Gaussian(Family):
             raise TypeError(f"prior must be a Prior, True or False, not {prior!r}")
         self.prior = Prior() if prior is True else prior or None
         self._spread: Any = None
+        self._floors: Any = None
         self._prior: Any = None
+        self._codes: tuple[str, ...] = ()
+        self._choice: Any = None
 
     @property
     def code(self) -> str:
@@ -196,10 +201,11 @@ class Gaussian(Family):
             is_fixed = ~jnp.isnan(spread_out(fixed[self.key], old.shape))
             count = jnp.where(is_fixed.reshape(len(old), -1).all(axis=1), 0, count)
         sample = keep_where(count == 0, old, sample)
-        new = covariances.maximise(self.code, sample, count, old, self.floors(params))
-        # An unused component keeps its Σ, unless that would break what the components share.
-        if "E" not in self.code:
-            new = keep_where(count == 0, old, new)
+        steps = [
+            functools.partial(covariances.maximise, code) for code in self._codes or [self.code]
+        ]
+        arguments = (sample, count, old, self.floors(params))
+        new = jax.lax.switch(self._choice, steps, *arguments) if steps[1:] else steps[0](*arguments)
         return overlay({self.key: new}, fixed)[self.key]
 
     def log_priors(self, params: Params) -> Any:
@@ -224,19 +230,27 @@ class Gaussian(Family):
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
         """Take the floor and the prior from the data's spread."""
-        family = self.replace(_spread=summary.spread)
+        family = self.replace(_spread=summary.spread, _floors=self._floors_for(summary.spread**2))
         if self.prior is None:
             return family
         prior = self.prior.resolve(summary, n_components, family.floors(None), self.is_diagonal)
         return family.replace(_prior=prior)
 
+    def widened(self, peers: Sequence[Family]) -> Self:
+        """Choose the covariance family at run time, from those of the peers."""
+        codes = {peer.code for peer in peers if isinstance(peer, Gaussian)}
+        alike = tuple(sorted(code for code in codes if (code[2] == "I") == self.is_diagonal))
+        choice = np.array(alike.index(self.code))
+        return self.replace(covariance=alike[0], _codes=alike, _choice=choice)
+
     def floors(self, params: Params) -> Any:
         """The least variance of each column. Before `adapt`, θ's own scale stands in."""
-        if self._spread is None:
-            value = params[self.key]
-            squared = (value if self.is_diagonal else diagonal(value)).max(axis=0)
-        else:
-            squared = self._spread**2
+        if self._floors is not None:
+            return self._floors
+        value = params[self.key]
+        return self._floors_for((value if self.is_diagonal else diagonal(value)).max(axis=0))
+
+    def _floors_for(self, squared: Any) -> Any:
         if covariances.has_one_scale(self.code):
             squared = 0 * squared + squared.min()
         return self.floor * squared

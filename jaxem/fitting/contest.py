@@ -32,7 +32,7 @@ class Contest:
         data: The rows to run on.
         whole: All the data, of which `data` may be a sample. Flaws are judged against it.
         example: Any start.
-        capacity: If given, the model runs padded to this many components.
+        wide: The model's `widened` form, to run in its place.
         explain: Makes the error for a path whose objective fell, which ends the whole search.
     """
 
@@ -44,14 +44,12 @@ class Contest:
         example: Start,
         settings: Settings,
         monitor: Monitor,
-        capacity: int | None,
+        wide: LatentVariableModel | None,
         explain: Callable[["Contest", Path], Exception],
     ) -> None:
         self.model, self.data, self.whole, self.settings = model, data, whole, settings
-        self.capacity, self.explain = capacity, explain
-        padded = model.padded(capacity) if capacity else model
-        assert padded is not None
-        self.driver = Driver(padded, data, self._pad(example), monitor, whole)
+        self.capacity, self.explain = wide and wide.n_components, explain
+        self.driver = Driver(wide or model, data, self._pad(example), monitor, whole)
         self.paths: list[Path] = []
         self._flaws: dict[Path, list[str]] = {}
 

@@ -40,7 +40,7 @@ class Job:
     """The state that the stages of one fit share. Use it with float64 allowed.
 
     Args:
-        capacity: Run small data with the model padded to this many components, if it can be.
+        peers: Other models that are fitted to the same data, to share compiled programs with.
     """
 
     def __init__(
@@ -50,15 +50,15 @@ class Job:
         settings: Settings,
         monitor: Monitor,
         seed: Any,
-        capacity: int | None = None,
+        peers: Sequence[LatentVariableModel] = (),
     ) -> None:
         self.model = model.adapt(data.summary)
         self.data, self.settings, self.monitor = data, settings, monitor
         self.rng = np.random.default_rng(seed)
-        self.capacity = capacity if capacity and model.padded(capacity) is not None else None
+        self.wide = self.model.widened(peers) if len(peers) > 1 else None
         self.sample_size = None
         if model.searches_on_sample:
-            self.sample_size = subsample.sample_size(self.capacity or model.n_components, data)
+            self.sample_size = subsample.sample_size((self.wide or model).n_components, data)
 
     def from_start(self, start: Start, anneal: Sequence[float] = ()) -> Fit:
         """Follow one start to the end."""
@@ -131,7 +131,7 @@ class Job:
         self, data: Dataset, start: Start, model: LatentVariableModel | None = None
     ) -> Contest:
         """A contest on `data`, which is the job's own or a sample of it."""
-        arguments = (data, self.data, start, self.settings, self.monitor, self.capacity)
+        arguments = (data, self.data, start, self.settings, self.monitor, self.wide)
         return Contest(model or self.model, *arguments, explain=self._explain)
 
     def _finish(self, contest: Contest, path: Path) -> Fit:

@@ -16,7 +16,7 @@ from jaxem.fitting.result import Fit
 
 _MOST_SEARCHED_IN_FULL = 16
 _CONTENDERS = 6
-_CONTENDER_EFFORT = 1 / 8
+_CONTENDER_EFFORT, _LEADER_EFFORT = 1 / 8, 1 / 2
 _SCREENING_STARTS = 2
 _SCREENING_TOL = 1e-5
 
@@ -37,17 +37,10 @@ class Sweep:
         **options: Any,
     ) -> None:
         rngs = np.random.default_rng(seed).spawn(len(models))
-        programs: dict[Any, list[int]] = {}
-        for i, model in enumerate(models):
-            padded = model.padded(1)
-            programs.setdefault(jax.tree.structure(padded) if padded else i, []).append(i)
-        self.groups = list(programs.values())
-        self.jobs: dict[int, Job] = {}
-        for group in self.groups:
-            capacity = max(models[i].n_components for i in group) if len(group) > 1 else None
-            for i in group:
-                settings = make_settings(models[i], **options)
-                self.jobs[i] = Job(models[i], data, settings, monitor, rngs[i], capacity)
+        self.jobs = [
+            Job(model, data, make_settings(model, **options), monitor, rng, models)
+            for model, rng in zip(models, rngs, strict=True)
+        ]
 
     def run(self, n_init: int | None, score: Callable[[Fit], float]) -> list[Fit]:
         """Fit every model. A long list is screened first, and the lowest `score`s searched further."""
@@ -68,21 +61,21 @@ class Sweep:
         searched: list[int] = []
         while (leader := leaders(1)[0]) not in searched:
             searched.append(leader)
-            fits |= search([leader], 1.0)
+            fits |= search([leader], _LEADER_EFFORT)
         return [fits[i] for i in everyone]
 
     def _shared_starts(self) -> dict[int, Sequence[Start]]:
         """Partitions depend on the number of components, and not on the covariance family."""
         drawn: dict[Any, Sequence[Start]] = {}
         shared: dict[int, Sequence[Start]] = {}
-        for i, job in sorted(self.jobs.items()):
+        for i, job in enumerate(self.jobs):
             model, data = job.model, job.data
             if job.sample_size is not None:
                 shared[i] = []
                 continue
             key = (
                 (type(model), model.n_components, getattr(model, "seeding", None))
-                if job.capacity
+                if job.wide
                 else i
             )
             if key in drawn and drawn[key][0].labels is not None:
@@ -93,13 +86,14 @@ class Sweep:
         return shared
 
     def _each(self, chosen: Sequence[int], work: Callable[[int], Fit]) -> dict[int, Fit]:
-        """Models that share a program take turns on one core, so that it is compiled once."""
-        groups = [some for group in self.groups if (some := [i for i in group if i in chosen])]
-
-        def in_turn(group: list[int]) -> dict[int, Fit]:
-            return {i: work(i) for i in group}
-
-        is_small = all(job.sample_size is None for job in self.jobs.values())
-        # The last families are usually the slowest, so they go first.
-        done = parallel_map(in_turn, groups[::-1]) if is_small else map(in_turn, groups)
-        return {i: fit for fits in done for i, fit in fits.items()}
+        """On small data, a model on each core, after one of each program has compiled it."""
+        if any(job.sample_size is not None for job in self.jobs):
+            return {i: work(i) for i in chosen}
+        programs = {
+            jax.tree.structure(self.jobs[i].wide) if self.jobs[i].wide else i: i for i in chosen
+        }
+        first = list(programs.values())
+        waves = (first, [i for i in chosen if i not in first])
+        return {
+            i: fit for wave in waves for i, fit in zip(wave, parallel_map(work, wave), strict=True)
+        }

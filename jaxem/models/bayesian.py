@@ -1,6 +1,6 @@
 """The variational Bayesian Gaussian mixture (Bishop, 2006, section 10.2)."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -117,10 +117,6 @@ class BayesianGMM(GMM):
     def project(self, params: Params) -> Params:
         """Any θ describes some q, so none needs moving."""
         return params
-
-    def padded(self, capacity: int) -> Self | None:
-        """The prior depends on the number of components."""
-        return None
 
     def constraints_of(self, params: Params) -> Any:
         """A count is positive too."""

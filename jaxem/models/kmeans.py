@@ -213,10 +213,6 @@ class KMeans(Mixture):
             "variance": 0 * params["variance"] + (pooled if self.hard else self.temperature)
         }
 
-    def padded(self, capacity: int) -> Self | None:
-        """Equal weights leave no component unused."""
-        return None
-
     def constraints_of(self, params: Params) -> Any:
         """The weights are not free."""
         return super().constraints_of(params) | {"weights": held(())}

@@ -235,12 +235,13 @@ class Mixture(LatentVariableModel):
             **self.family.project(components(params), weights, self._fixed_in_family),
         }
 
-    def padded(self, capacity: int) -> Self | None:
+    def widened(self, peers: Sequence[LatentVariableModel]) -> Self | None:
         """Unused components have weight 0, which only a prior or a fixed value would notice."""
-        is_plain = not (
-            self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1
-        )
-        return self.replace(n_components=capacity) if is_plain else None
+        if self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1:
+            return None
+        alike = [peer for peer in peers if isinstance(peer, type(self))]
+        family = self.family.widened([peer.family for peer in alike])
+        return self.replace(family=family, n_components=max(peer.n_components for peer in alike))
 
     # What the engine and the fit ask, mostly passed on to the family
 
