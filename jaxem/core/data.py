@@ -81,7 +81,8 @@ class Dataset:
                 column = self.x[:, j]
                 rows = np.union1d(rows, [np.nanargmin(column), np.nanargmax(column)])
         sample = self.take(rows)
-        return summarise(np.asarray(sample.x, np.float64), sample.counts, self.total_weight)
+        summary = summarise(np.asarray(sample.x, np.float64), sample.counts, self.total_weight)
+        return summary._replace(is_float32=self.dtype == np.float32)
 
     def take(self, rows: Any, weights: np.ndarray | None = None) -> "Dataset":
         """Some of the rows, with new weights if they are given."""

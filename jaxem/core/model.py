@@ -244,8 +244,11 @@ class LatentVariableModel(Module):
             return count_free(constraints, params)
         return sum(np.size(leaf) for leaf in jax.tree.leaves(params))
 
-    def flaws(self, params: Params, data: Dataset) -> list[str]:
-        """Why this fit is degenerate, if it is. A sound fit always beats one with flaws."""
+    def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
+        """Why this fit is degenerate, if it is. A sound fit always beats one with flaws.
+
+        If θ was fitted to a sample of the data, `rows` counts those that each component holds.
+        """
         return []
 
     def notes(self, data: Dataset) -> list[str]:

@@ -20,6 +20,7 @@ class Summary(NamedTuple):
         mean: The weighted mean.
         residuals: Rows minus the mean, with 0 at missing cells, scaled so that their sum of
             squares is the variance.
+        is_float32: Whether the rows are known to be processed in float32.
     """
 
     weight: Any
@@ -28,6 +29,7 @@ class Summary(NamedTuple):
     step: Any
     mean: Any
     residuals: Any
+    is_float32: bool = False
 
     @property
     def variance(self) -> Any:

@@ -1,5 +1,6 @@
 """The iteration driven from the host, which adds threads, progress and Ctrl-C."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxem.engine.blocks import Blocks, block_size, pack, to_device
 from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows
+from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows, reduce_blocks
 from jaxem.engine.verdict import Level, Settings, Status
 
 # Costs are rough nanoseconds on one core. They are estimated, never timed, so that what a fit
@@ -84,38 +85,45 @@ class Driver:
         self.width = model.width(example.params, data.n_columns)
         self.cost = pass_cost(self.width, data)
         self.origin = origin_for(model, whole)
-        self.blocks = pack(data, self.origin, block_size(self.width, len(data)))
+        self.size = block_size(self.width, len(data))
         self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
-        if not self.in_one_program:
-            self.model, self.blocks = jax.device_put((model, self.blocks))
-        if self.in_one_program and example.labels is not None and data.labels is None:
-            # One program then serves both to turn labels into a start and to go on from it.
-            self.blocks = self._labelled(np.full(len(data), -1))
+        self.source: Blocks | HostPasses
+        if self.in_one_program:
+            self.source = pack(data, self.origin, self.size)
+            if example.labels is not None and data.labels is None:
+                # One program then serves both to turn labels into a start and to go on from it.
+                self.source = self._labelled(np.full(len(data), -1))
+        else:
+            # Where laying out a piece is a small part of the work on it, a copy is not worth having.
+            is_light = self.width < 16 * data.n_columns or data.x.size < 2**23
+            self.model, self.source = jax.device_put(model), self._from_host(data, keep=is_light)
 
     def begin(self, start: Start, settings: Settings) -> Path:
         """A path at its start, not yet evaluated."""
-        params = jax.tree.map(self._as_float, start.params)
+        path = Path(iteration.begin(jax.tree.map(self._as_float, start.params)))
         if start.labels is None:
-            return Path(iteration.begin(params))
+            return path
         labels, known = start.labels, self.data.labels
-        blocks = self._labelled(labels if known is None else np.where(known < 0, labels, known))
-        path, settings = Path(iteration.begin(params)), settings._replace(checked=False)
-        state = self._steps(path, settings, _STEPS_FROM_LABELS, blocks).state
-        return Path(iteration.begin(state.probe))
+        source = self._labelled(labels if known is None else np.where(known < 0, labels, known))
+        path = self._steps(path, settings._replace(checked=False), _STEPS_FROM_LABELS, source)
+        return Path(iteration.begin(path.state.probe))
 
     def advance(self, path: Path, settings: Settings, n_steps: float = np.inf) -> Path:
         """Go on for `n_steps` steps, or until the path stops."""
-        path = self._steps(path, settings, n_steps, self.blocks)
+        path = self._steps(path, settings, n_steps, self.source)
         while path.status == Status.DECREASED:
             fall, noise = path.objective - path.scalars.rejected, self._measure_noise(path)
             if not path.scalars.measured < fall <= noise:
                 break
-            path = self._steps(path.resumed(measured=noise), settings, n_steps, self.blocks)
+            path = self._steps(path.resumed(measured=noise), settings, n_steps, self.source)
         return path
 
     def total(self, term: Term, *args: Any) -> Any:
         """`term(model, *args, batch)` merged over the data."""
-        return self._passes(self.blocks).total(term, self.model, *args)
+        if isinstance(self.source, HostPasses):
+            return self.source.total(term, self.model, *args)
+        reduce = compiled(reduce_blocks, term, brief=True)
+        return reduce((self.model, *args), self.source, 0, self.source.n_used)
 
     def rows(self, term: Term, params: Params) -> Any:
         """`term(model, params, batch)` for every row."""
@@ -123,20 +131,23 @@ class Driver:
 
     def level(self, params: Params, settings: Settings) -> Level:
         """The objective at `params`."""
-        return self._steps(Path(iteration.begin(params)), settings, 1, self.blocks).scalars.level
+        return self._steps(Path(iteration.begin(params)), settings, 1, self.source).scalars.level
 
-    def _steps(self, path: Path, settings: Settings, n_steps: float, blocks: Blocks) -> Path:
-        passes = None if self.in_one_program else self._passes(blocks)
+    def _steps(
+        self, path: Path, settings: Settings, n_steps: float, source: Blocks | HostPasses
+    ) -> Path:
         history = list(path.history)
+        if isinstance(source, HostPasses):
+            settings = jax.device_put(settings)
         while n_steps > 0 and path.status == Status.RUNNING:
             before = path.scalars
-            if passes is None:
+            if isinstance(source, Blocks):
                 n = int(min(n_steps, _SLOTS, max(_ONE_DISPATCH / self.cost, 8)))
-                arguments = (self.model, path.state, settings, blocks, n)
+                arguments = (self.model, path.state, settings, source, n)
                 state, objectives = compiled(iterate, _SLOTS, brief=True)(*arguments)
                 path = Path(state)
             else:
-                n, path = 1, Path(iteration.step(self.model, path.state, settings, passes))
+                n, path = 1, Path(iteration.step(self.model, path.state, settings, source))
                 objectives = [path.objective]
             history += np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)].tolist()
             self.monitor.count(int(path.scalars.n_passes - before.n_passes), path.objective)
@@ -150,7 +161,7 @@ class Driver:
         A log-density can lose digits inside, as x·log λ - log x! does for large counts. No formula
         foresees that, so it is measured before a fall is blamed on the model.
         """
-        rng, eps = np.random.default_rng(0), np.finfo(self.blocks.x.dtype).eps
+        rng, eps = np.random.default_rng(0), np.finfo(min(self.data.dtype, wide())).eps
         settings = Settings(0.0, False, 0, np.inf, True)
 
         def nudge(value: np.ndarray) -> np.ndarray:
@@ -159,11 +170,15 @@ class Driver:
         levels = [self.level(jax.tree.map(nudge, path.params), settings) for _ in range(8)]
         return 4 * float(np.ptp([level.objective for level in levels]))
 
-    def _passes(self, blocks: Blocks) -> HostPasses:
-        return HostPasses(blocks, 1 + int(_ONE_DISPATCH / self.cost * len(self.data) / blocks.size))
+    def _from_host(self, data: Dataset, keep: bool) -> HostPasses:
+        rows = _ONE_DISPATCH / self.cost * len(data)
+        rows = rows if keep else min(rows, 2**21 / data.n_columns)
+        return HostPasses(data, self.origin, self.size, 1 + int(rows / self.size), keep)
 
-    def _labelled(self, labels: np.ndarray) -> Blocks:
-        return self.blocks.replace(labels=to_device(self.blocks.per_row(labels, np.int32)))
+    def _labelled(self, labels: np.ndarray) -> Blocks | HostPasses:
+        if isinstance(self.source, HostPasses):
+            return self._from_host(dataclasses.replace(self.data, labels=labels), keep=False)
+        return self.source.replace(labels=to_device(self.source.per_row(labels, np.int32)))
 
     def _as_float(self, value: Any) -> np.ndarray:
         value = np.asarray(value)

@@ -142,7 +142,7 @@ def measure(model: LatentVariableModel, params: Params, totals: Totals, weight: 
 def step(model: LatentVariableModel, state: State, settings: Settings, passes: Passes) -> State:
     """One pass at the probe, the M-step from it, and the verdict."""
     totals = passes.total(expectation, model, state.probe)
-    level, proposal = passes.call(_maximise, model, state.probe, totals, passes.blocks.total_weight)
+    level, proposal = passes.call(_maximise, model, state.probe, totals, passes.total_weight)
     n_passes = 1
     if isinstance(proposal, Search):
 

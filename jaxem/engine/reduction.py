@@ -1,6 +1,7 @@
 """The one reduction: a sum over blocks of rows. Only this file shares rows among threads."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -102,7 +103,7 @@ def _fold(one: Callable[[Any], Any], shapes: Any, start: Any, stop: Any) -> Any:
 class Passes(Protocol):
     """How an iteration reaches the data: from inside one program, or from the host."""
 
-    blocks: Blocks
+    total_weight: Any
 
     def total(self, term: Term, *args: Any) -> Any:
         """`term(*args, batch)` merged over all the data."""
@@ -118,7 +119,7 @@ class TracedPasses:
     """Passes inside one compiled program, which suits small data and accelerators."""
 
     def __init__(self, blocks: Blocks) -> None:
-        self.blocks = blocks
+        self.blocks, self.total_weight = blocks, blocks.total_weight
 
     def total(self, term: Term, *args: Any) -> Any:
         return reduce_blocks(term, args, self.blocks, 0, self.blocks.n_used)
@@ -133,35 +134,46 @@ class TracedPasses:
 class HostPasses:
     """Passes driven from the host, with each core on its own share of the blocks.
 
-    A share is cut into pieces of at most `most_blocks`, between which Ctrl-C can act.
+    A share is cut into pieces of at most `most_blocks`, between which Ctrl-C can act. Unless the
+    layout is to be kept, each piece is laid out afresh in each pass, and the data is never copied
+    whole.
     """
 
-    def __init__(self, blocks: Blocks, most_blocks: int) -> None:
-        self.blocks = blocks
-        n_used, workers = (
-            int(np.asarray(blocks.n_rows) + blocks.size - 1) // blocks.size,
-            n_workers(),
-        )
-        n_pieces = min(n_used, workers * -(-n_used // (workers * most_blocks)))
-        edges = [jax.device_put(e) for e in np.arange(n_pieces + 1) * n_used // n_pieces]
-        pieces = list(zip(edges[:-1], edges[1:], strict=True))
+    def __init__(
+        self, data: Dataset, origin: np.ndarray, size: int, most_blocks: int, keep: bool
+    ) -> None:
+        self.total_weight = jax.device_put(np.array(data.total_weight, wide()))
+        n_blocks, workers = -(-len(data) // size), n_workers()
+        n_pieces = min(n_blocks, workers * -(-n_blocks // (workers * most_blocks)))
+        edges = np.arange(n_pieces + 1) * n_blocks // n_pieces
+        pieces = list(itertools.pairwise(edges.tolist()))
         self.rounds = [pieces[i : i + workers] for i in range(0, n_pieces, workers)]
+        self._layout = (data, origin, size, int(np.diff(edges).max()))
+        self._kept = jax.device_put(pack(data, origin, size)) if keep else None
 
     def total(self, term: Term, *args: Any) -> Any:
         reduce = compiled(reduce_blocks, term)
+
+        def one(piece: tuple[int, int]) -> Any:
+            return jax.block_until_ready(reduce(args, *self._blocks(*piece)))
+
         parts: list[Any] = []
         for pieces in self.rounds:
-            parts += parallel_map(
-                lambda piece: jax.block_until_ready(reduce(args, self.blocks, *piece)), pieces
-            )
+            parts += parallel_map(one, pieces)
             parts = [functools.reduce(compiled(merge, brief=True), parts)]
         return parts[0]
+
+    def _blocks(self, start: int, stop: int) -> tuple[Blocks, int, int]:
+        if self._kept is not None:
+            return self._kept, start, stop
+        data, origin, size, capacity = self._layout
+        return pack(data.window(start * size, stop * size), origin, size, capacity), 0, stop - start
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return compiled(function, brief=True)(*args)
 
     def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
-        while not is_done(value):
+        while not np.asarray(is_done(value)):
             value = step(value)
         return value
 
@@ -170,24 +182,23 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
     """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays."""
     size = block_size(width, len(data))
     n_blocks = -(-len(data) // size)
-    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 64
+    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 32
     step = capacity * size
+    results: dict[int, np.ndarray] = {}
 
     def piece(start: int) -> Any:
         rows = data if step >= len(data) else data.window(start, start + step)
         out = compiled(_map_blocks, term)(args, pack(rows, origin, size, capacity))
-        return jax.tree.map(lambda a: np.asarray(a).reshape(-1, *a.shape[2:])[: len(rows)], out)
+        parts, layout = jax.tree.flatten(out)
+        for i, part in enumerate(map(np.asarray, parts)):
+            shape = part.shape[2:]
+            if i not in results:
+                results.setdefault(i, np.empty((len(data), *shape), part.dtype))
+            results[i][start : start + step] = part.reshape(-1, *shape)[: len(rows)]
+        return layout
 
-    first = piece(0)
-    result = jax.tree.map(lambda a: np.empty((len(data), *a.shape[1:]), a.dtype), first)
-
-    def store(start: int) -> None:
-        parts = jax.tree.leaves(piece(start) if start else first)
-        for whole, part in zip(jax.tree.leaves(result), parts, strict=True):
-            whole[start : start + step] = part
-
-    parallel_map(store, range(0, len(data), step))
-    return result
+    layout = parallel_map(piece, range(0, len(data), step))[0]
+    return layout.unflatten([results[i] for i in range(len(results))])
 
 
 def _map_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:

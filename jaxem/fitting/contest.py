@@ -62,7 +62,11 @@ class Contest:
     def flaws(self, path: Path) -> list[str]:
         """Why the path's θ is degenerate, if it is."""
         if path not in self._flaws:
-            self._flaws[path] = self.model.flaws(self.params(path), self.whole)
+            rows = None
+            if self.data is not self.whole and not self.model.hard:
+                labels = self.driver.rows(modes, path.state.params)[0]
+                rows = np.bincount(labels, minlength=self.model.n_components)
+            self._flaws[path] = self.model.flaws(self.params(path), self.whole, rows)
         return self._flaws[path]
 
     def run(self, start: Start, n_steps: float = np.inf) -> Path:

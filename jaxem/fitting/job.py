@@ -198,7 +198,7 @@ class Job:
         if self.sample_size is not None:
             full = _LARGE_BUDGET * pass_cost(contest.driver.width, self.data)
             budget = max(full, budget * (2 * self.sample_size / len(self.data)) ** 2)
-        most = _MOST_STARTS * effort if self.model.searches_on_sample else _MOST_PLAIN_STARTS
+        most = _MOST_STARTS * effort**2 if self.model.searches_on_sample else _MOST_PLAIN_STARTS
         return int(max(min(budget / contest.driver.cost / STEPS_PER_START, most), _FEWEST_STARTS))
 
     def _shaken(self, params: Params) -> Params:

@@ -7,7 +7,7 @@ from jaxem.core.data import Dataset
 
 def sample_size(n_components: int, data: Dataset) -> int | None:
     """How many rows to search on; None if the data is small enough to search whole."""
-    size = max(int(np.clip(n_components * 8 * data.n_columns, 4096, 16384)), 32 * n_components)
+    size = max(int(np.clip(n_components * 16 * data.n_columns, 4096, 32768)), 32 * n_components)
     return size if len(data) > 2 * size else None
 
 

@@ -122,7 +122,7 @@ class BayesianGMM(GMM):
         """A count is positive too."""
         return super().constraints_of(params) | {"count": positive()}
 
-    def flaws(self, params: Params, data: Dataset) -> list[str]:
+    def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
         """None: the prior prevents a collapse, and an empty component is the point."""
         return []
 

@@ -214,7 +214,14 @@ class KDE(LatentVariableModel):
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " row"]:
         """The log of the sum over every kernel, exact however far the row is from the data."""
-        evidence = Categorical(self._log_kernels(params, batch)).log_evidence
+        kernels = jnp.exp(-0.5 * squared_distances(*self._frame(params, batch)))
+        total = kernels @ jnp.asarray(params["weights"], batch.dtype)
+        # Finding each row's largest term is a third of the work, and only far rows need it.
+        evidence = jax.lax.cond(
+            total.min() > jnp.sqrt(jnp.finfo(batch.dtype).tiny),
+            lambda: jnp.log(total),
+            lambda: Categorical(self._log_kernels(params, batch)).log_evidence,
+        )
         return evidence + self._log_norm(params, batch, leave_out=False)
 
     def assign(self, params: Params, batch: Batch) -> Categorical:

@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxem.core.batch import Batch
@@ -36,6 +35,7 @@ class Centroid(Family):
     def __init__(self) -> None:
         self._centre: Any = np.zeros(1)
         self._spread: Any = 1.0
+        self._sums_wide = True
 
     @property
     def constraints(self) -> Any:
@@ -55,22 +55,13 @@ class Centroid(Family):
 
         The sums do not depend on θ, so the centres stop changing exactly when the labels do.
         """
-        n_columns = batch.centred.shape[1]
-
-        def sums(dtype: Any) -> Array:
-            x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
-            if n_columns < 4:  # Four numbers are one vector addition.
-                rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
-            else:
-                rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
-            return q.total(rows).astype(wide())
-
-        if batch.dtype == wide() or n_columns < 4:
-            total = sums(wide())
+        n_columns, dtype = batch.centred.shape[1], wide() if self._sums_wide else batch.dtype
+        x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
+        if n_columns < 4:  # Four numbers are one vector addition.
+            rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
         else:
-            # Sums in float32 are faster, but blur clusters that are far apart for their size.
-            is_far = jnp.abs(batch.shift(params["mean"])).max() > 300 * self._spread
-            total = lax.cond(is_far, lambda: sums(wide()), lambda: sums(batch.dtype))
+            rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
+        total = q.total(rows).astype(wide())
         count, offset = total[:, n_columns], batch.origin - self._centre
         return Moments(count, total[:, :n_columns] + count[:, None] * offset[None])
 
@@ -85,8 +76,13 @@ class Centroid(Family):
         return True
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
-        """Remember the data's centre, and one scale for all columns."""
-        return self.replace(_centre=summary.centre, _spread=summary.spread.max())
+        """Remember the data's centre, and one scale for all columns.
+
+        Sums in float32 are faster, but blur clusters that lie very far apart for their size.
+        """
+        spread = summary.spread.max()
+        is_safe = summary.is_float32 and summary.variance.max() < (100 * spread) ** 2
+        return self.replace(_centre=summary.centre, _spread=spread, _sums_wide=not is_safe)
 
     def initial(self, summary: Summary) -> Params:
         """The data's mean. The variance is not yet known."""
@@ -237,7 +233,7 @@ class KMeans(Mixture):
         """The weights do not count."""
         return self.family.n_params(params, self.fixed)
 
-    def flaws(self, params: Params, data: Dataset) -> list[str]:
+    def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
         """None: the inertia is bounded, and empty clusters are moved."""
         return []
 

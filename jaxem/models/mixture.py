@@ -304,11 +304,12 @@ class Mixture(LatentVariableModel):
         in_family = self.family.n_params(components(params), self._fixed_in_family)
         return self.n_components - 1 - n_held + in_family
 
-    def flaws(self, params: Params, data: Dataset) -> list[str]:
+    def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
         """Components that are empty, or that the family finds to have collapsed."""
-        rows = np.asarray(params["weights"]) * max(data.total_weight, len(data))
+        share = np.asarray(params["weights"]) * max(data.total_weight, len(data))
+        rows = share if rows is None else rows[: len(share)]
         found = self.family.flaws(components(params), rows, data)
-        found |= {int(k): "is empty" for k in np.flatnonzero(rows < 1e-3)}
+        found |= {int(k): "is empty" for k in np.flatnonzero(share < 1e-3)}
         is_held = np.zeros(self.n_components, bool)
         for name, value in self._fixed_in_family.items():
             if name != "mean":

@@ -17,6 +17,7 @@ _MOST_CANCELLATION = 256
 
 _MOST_UNROLLED = 48
 _MOST_DIRECT_COLUMNS = 4
+_FEW_COLUMNS = 32
 
 
 def uses_product(n_centres: int, n_columns: int) -> bool:
@@ -56,7 +57,7 @@ def all_distances(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
 
 
 def _norms(x: Rows) -> Float[Array, " row"]:
-    if x.shape[1] > 32:
+    if x.shape[1] > _FEW_COLUMNS:
         return (x * x).sum(axis=1)
     return jnp.asarray(sum(column * column for column in x.T))
 
@@ -77,7 +78,12 @@ def _folded(values: Float[Array, " row"], combine: Any) -> Array:
 
 
 def _without_norms(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
-    return 0.5 * (centres * centres).sum(axis=1)[:, None] - centres @ x.T
+    """‖c‖² / 2 - x·c. With few columns, a column of ones brings the first term into the product."""
+    halves = 0.5 * (centres * centres).sum(axis=1, keepdims=True)
+    if x.shape[1] > _FEW_COLUMNS:
+        return halves - centres @ x.T
+    ones = jnp.ones((1, len(x)), x.dtype)
+    return jnp.concatenate([-centres, halves], axis=1) @ jnp.concatenate([x.T, ones])
 
 
 def _ranks_wrongly(size: Array, typical: Array) -> Array:

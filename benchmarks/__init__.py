@@ -1,0 +1,1 @@
+"""jaxem beside its peers. See docs/benchmarks.md for the method."""

@@ -1,0 +1,38 @@
+"""Whole fits with default settings, and what the search for a start adds to them."""
+
+import functools
+
+import jaxem
+from benchmarks.timing import blobs, installed, ms, race, show
+
+GMM_SHAPES = [(300, 2, 3), (100_000, 5, 6), (1_000_000, 8, 10)]
+KMEANS_SHAPES = [(2_000, 10, 8), (200_000, 24, 64), (1_000_000, 3, 10)]
+
+
+def fit(model, x):
+    return jaxem.fit(model, x, progress=False)
+
+
+def defaults(gpu):
+    for kind, shapes in (("GMM", GMM_SHAPES), ("KMeans", KMEANS_SHAPES)):
+        for n, d, k in shapes:
+            print(f"Default {kind}, {n:,} x {d}, K = {k}, float32 (ms)")
+            x, model = blobs(n, d, k, separation=2), getattr(jaxem, kind)(k)
+            calls = {"jaxem": (fit, model, x), "sklearn": (sklearn_fit, kind, k, x)}
+            times = race(installed({name: functools.partial(*c) for name, c in calls.items()}), 2)
+            rows = {name: {"warm": ms(w), "cold": ms(c)} for name, (c, w, _) in times.items()}
+            ours = times["jaxem"][2]
+            rows["jaxem"]["objective"] = (ours.objective if kind == "GMM" else -ours.inertia) / n
+            rows["jaxem"]["final passes"] = ours.n_passes
+            if "sklearn" in times:
+                rows["sklearn"]["objective"] = times["sklearn"][2].score(x) / (
+                    1 if kind == "GMM" else n
+                )
+            show(rows)
+
+
+def sklearn_fit(kind, k, x):
+    from sklearn.cluster import KMeans
+    from sklearn.mixture import GaussianMixture
+
+    return (GaussianMixture if kind == "GMM" else KMeans)(k, random_state=0).fit(x)
