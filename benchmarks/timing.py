@@ -41,21 +41,21 @@ def installed(contenders):
 
 
 def race(contenders, repeats):
-    """Each contender's first time, best later time and result. They take turns, to share any noise."""
+    """Each contender's first time, best later time and result. They take turns."""
     cold = {name: seconds(call) for name, call in contenders.items()}
     warm = [{name: seconds(call)[0] for name, call in contenders.items()} for _ in range(repeats)]
     return {name: (t, min(w[name] for w in warm), result) for name, (t, result) in cold.items()}
 
 
 def in_new_process(module, *arguments):
-    """Run `python -m module` afresh. Returns the whole process's seconds, and the JSON it printed."""
+    """Run `python -m module` afresh. Returns the process's seconds and the JSON it printed."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     elapsed, done = seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.PIPE))
     return elapsed, json.loads(done.stdout)
 
 
 def show(rows):
-    """Print each contender's figures, then how jaxem's first figure compares with the best peer's."""
+    """Print each contender's figures, then compare jaxem's first with the best peer's."""
     for name, figures in rows.items():
         print(f"  {name:<20}" + "".join(f"{label} {v:<12.7g}" for label, v in figures.items()))
     times = {name: next(iter(figures.values())) for name, figures in rows.items()}

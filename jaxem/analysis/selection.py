@@ -182,7 +182,7 @@ def _test_in_turn(
     rng: np.random.Generator,
     monitor: Monitor,
 ) -> tuple[int, list[float]]:
-    """The first model that the next does not beat, and each model's p-value against the one before."""
+    """The first model that the next does not beat, and each p-value against the one before."""
     if whole_number("n_boot", n_boot) + 1 < 1 / _LEVEL:
         raise ValueError(f"n_boot must be at least 19 to reject at the 5% level, not {n_boot}")
     sizes = {i: fit.n_params for i, fit in enumerate(fits) if fit and not fit.degenerate}

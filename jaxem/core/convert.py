@@ -25,7 +25,7 @@ def to_matrix(data: Any, expected: Names = None) -> tuple[np.ndarray, Names]:
     if hasattr(data, "columns"):
         return _from_frame(data, expected)
     if np.ma.isMaskedArray(data):
-        data = data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan)
+        data = np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
     try:
         x = np.asarray(data)
     except ValueError as error:
@@ -73,7 +73,8 @@ def _from_frame(data: Any, expected: Names) -> tuple[np.ndarray, Names]:
         if column.dtype.is_numeric() or column.dtype == nw.Boolean:
             x[:, j] = column.cast(nw.Float64).to_numpy()
             continue
-        cells = np.where(column.is_null().to_numpy(), None, np.array(column.to_list(), object))
+        cells = np.array(column.to_list(), object)
+        cells[column.is_null().to_numpy()] = None
         try:
             x[:, j] = _as_numbers(cells[:, None])[:, 0]
         except TypeError as error:

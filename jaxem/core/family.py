@@ -164,7 +164,7 @@ class Family(Module):
         return self
 
     def widened(self, peers: Sequence["Family"]) -> Self:
-        """This family in a form that shares one compiled program with those peers that are like it."""
+        """This family in a form that shares one compiled program with peers like it."""
         return self
 
     def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:

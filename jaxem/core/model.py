@@ -282,7 +282,7 @@ class LatentVariableModel(Module):
 
 
 def conform(given: Any, template: Params) -> Params:
-    """A user's parameters as arrays with the shapes of `template`, or an error that says why not."""
+    """A user's parameters as arrays with the shapes of `template`, or an error that says why."""
 
     def one(path: Any, expected: Any, value: Any) -> np.ndarray:
         value, name = (

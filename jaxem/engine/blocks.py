@@ -122,8 +122,9 @@ def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = No
         np.subtract(source, shift, out=target, dtype=exact, casting="unsafe")
 
     parallel_map(fill, range(0, n_used, step))
-    parts: Any = (x, origin.astype(wide()), np.array(n_rows), np.array(data.total_weight, wide()))
-    blocks = Blocks(*parts, None, None, None, data.missing)
+    parts: tuple[Any, Any] = (x, origin.astype(wide()))
+    totals = (np.array(n_rows), np.array(data.total_weight, wide()))
+    blocks = Blocks(*parts, *totals, None, None, None, data.missing)
     blocks = blocks.replace(
         weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
         index=None if data.index is None else blocks.per_row(data.index, np.int32),

@@ -94,7 +94,7 @@ class Driver:
                 # One program then serves both to turn labels into a start and to go on from it.
                 self.source = self._labelled(np.full(len(data), -1))
         else:
-            # Where laying out a piece is a small part of the work on it, a copy is not worth having.
+            # Where laying out a piece is a small part of the work on it, keep no copy.
             is_light = self.width < 16 * data.n_columns or data.x.size < 2**23
             self.model, self.source = jax.device_put(model), self._from_host(data, keep=is_light)
 

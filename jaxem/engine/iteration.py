@@ -67,7 +67,7 @@ class Scalars(NamedTuple):
     measured: Any
 
 
-_LAYOUT = jax.tree.structure(Scalars(Level(*range(6)), Progress(*range(4)), *range(7)))
+_LAYOUT: Any = jax.tree.structure(Scalars(Level(*range(6)), Progress(*range(4)), *range(7)))
 
 
 class State(NamedTuple):

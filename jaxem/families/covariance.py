@@ -98,7 +98,7 @@ def _sizes_on_fixed_axes(code: str, along: Variances, share: Counts, old: Varian
 
 def _sizes(code: str, along: Variances, share: Counts, old: Variances) -> Variances:
     """The best variances, given the sample's variances `along` the axes."""
-    volume, shape = code[:2]
+    volume, shape = code[0], code[1]
     along = jnp.maximum(along, 1e-6)
     if (volume, shape) == ("V", "E"):
         return _equal_shapes(along, share, old.mean(axis=1))
@@ -168,7 +168,7 @@ def _rotate(axes: Array, sample: Matrices, pull: Variances) -> tuple[Array, Vari
 
 
 def _alternate(improve: Any, state: Any) -> Any:
-    """Repeat `improve`, which returns a state and its cost, until the cost all but stops falling."""
+    """Repeat `improve`, which returns a state and its cost, until the cost barely falls."""
     dtype = jax.tree.leaves(state)[0].dtype
 
     def goes_on(carry: tuple[Any, ...]) -> Array:
@@ -187,7 +187,7 @@ def _alternate(improve: Any, state: Any) -> Any:
 
 
 def _floored(sample: Matrices) -> Matrices:
-    """Each matrix with its eigenvalues raised to 1, and unchanged to the last digit if none is low."""
+    """Each matrix with its eigenvalues raised to 1, and exactly unchanged if none is low."""
     shifted = sample - jnp.eye(sample.shape[-1], dtype=sample.dtype) - _precision_limit(sample)
     is_clear = jnp.isfinite(diagonal(factorise(lax.stop_gradient(shifted))[0])).all(axis=-1)
 

@@ -48,7 +48,7 @@ class Contest:
         explain: Callable[["Contest", Path], Exception],
     ) -> None:
         self.model, self.data, self.whole, self.settings = model, data, whole, settings
-        self.capacity, self.explain = wide and wide.n_components, explain
+        self.capacity, self.explain = wide.n_components if wide else None, explain
         self.driver = Driver(wide or model, data, self._pad(example), monitor, whole)
         self.paths: list[Path] = []
         self._flaws: dict[Path, list[str]] = {}
@@ -81,7 +81,7 @@ class Contest:
         return path
 
     def play(self, starts: Sequence[Start], n_stages: int = len(_STAGES)) -> list[Path]:
-        """One round of successive halving. Returns the paths as they stood after the first stage."""
+        """One round of successive halving. Returns the paths as the first stage left them."""
         first = not self.paths
         # The first run compiles, which two threads should not both do.
         paths = [self.run(start, _STAGES[0][1]) for start in starts[:first]]

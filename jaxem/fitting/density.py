@@ -144,7 +144,7 @@ class Density:
     def _possible(result: Any, log_evidence: np.ndarray) -> Any:
         if not (is_possible := log_evidence > -np.inf).all():
             raise ValueError(
-                f"row {is_possible.argmin()} has probability 0 under the fit, so it has no posterior"
+                f"row {is_possible.argmin()} has probability 0 under the fit, so no posterior"
             )
         return result
 

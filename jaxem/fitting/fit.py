@@ -122,7 +122,7 @@ def _read_init(job: Job, init: Any) -> Start:
     init = init.params if isinstance(init, Density) else init
     if isinstance(init, str):
         raise TypeError(
-            f"init takes parameters, labels or centres; for a rule, use seeding={init!r} in the model"
+            f"init takes parameters, labels or centres; give the model seeding={init!r}"
         )
     if _are_labels(init, model, data):
         labels = read_labels(init, data.n_given, "init", lowest=0)[data.row_numbers]

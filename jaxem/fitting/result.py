@@ -65,7 +65,7 @@ class Fit(Density):
 
     @property
     def objective(self) -> float:
-        """The quantity that was maximised: weighted, tempered or leave-one-out, plus the log prior."""
+        """What was maximised: weighted, tempered or leave-one-out, plus the log prior."""
         return float(self.history[-1])
 
     @property

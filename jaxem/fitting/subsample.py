@@ -40,7 +40,7 @@ def importance(data: Dataset, log_evidence: np.ndarray) -> np.ndarray:
 def by_priority(
     data: Dataset, chances: np.ndarray, size: int, n: int, rng: np.random.Generator
 ) -> list[Dataset]:
-    """`n` priority samples (Duffield, Lund and Thorup, 2007): exactly `size` rows, weighted without bias."""
+    """`n` priority samples (Duffield et al., 2007): exactly `size` rows, weighted without bias."""
     samples = []
     for _ in range(n):
         priority = chances / (1 - rng.random(len(data), np.result_type(chances)))

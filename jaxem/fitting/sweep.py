@@ -43,7 +43,7 @@ class Sweep:
         ]
 
     def run(self, n_init: int | None, score: Callable[[Fit], float]) -> list[Fit]:
-        """Fit every model. A long list is screened first, and the lowest `score`s searched further."""
+        """Fit every model. A long list is screened, and the lowest `score`s searched further."""
         everyone = range(len(self.jobs))
         if n_init is not None or len(everyone) <= _MOST_SEARCHED_IN_FULL:
             fits = self._each(everyone, lambda i: self.jobs[i].search(n_init))

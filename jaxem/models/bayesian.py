@@ -69,7 +69,7 @@ class BayesianGMM(GMM):
     def log_prior(self, params: Params) -> Any:
         """-KL(q(π, μ, Σ) ‖ prior), which makes the objective the ELBO."""
         alpha, beta, nu = self._posterior(params)
-        prior, k, n_columns = self.family.resolved_prior, *params["mean"].shape
+        prior, (k, n_columns) = self.family.resolved_prior, params["mean"].shape
         dirichlet = (
             gammaln(alpha.sum())
             - gammaln(k * self.concentration)

@@ -247,7 +247,7 @@ class KMeans(Mixture):
 
 
 class _Relocation(Search):
-    """Move each empty cluster onto the row farthest from every centre, which cannot raise the inertia."""
+    """Move each empty cluster to the row farthest from any centre. The inertia cannot rise."""
 
     def __init__(self, params: Params, is_empty: Array) -> None:
         self.params, self.is_empty, self.done = params, is_empty, ~is_empty.any()

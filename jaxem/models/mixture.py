@@ -186,7 +186,7 @@ class Mixture(LatentVariableModel):
         """Starts that each move one component of the best fit so far."""
         if type(self).init is not Mixture.init or self.seeding != "varied":
             return []
-        space = self.spaces[rng.integers(min(len(self.spaces), 2))]
+        space = str(rng.choice(self.spaces[:2]))
         found = seedings.neighbours(data, labels, self.n_components, n, rng, space)
         return self._starts_from(found, data, rng)
 
