@@ -46,23 +46,8 @@ class Categorical(Posterior):
         probs: The responsibilities, one row per row of data.
     """
 
-    @keeps_precision
-    def _normalise(self, log_joint: Any, temperature: Any) -> tuple[Array, Array, Array]:
-        log_joint = jnp.asarray(log_joint)
-        # A CPU vectorises along the last axis, so the longer axis goes there.
-        axis = int(log_joint.shape[1] > log_joint.shape[0])
-        scores = log_joint if axis else log_joint.T
-        lowest = jnp.finfo(scores.dtype).min
-        top = lax.stop_gradient(jnp.maximum(scores.max(axis, keepdims=True), lowest))
-        temperature = jnp.asarray(temperature, scores.dtype)
-        odds = jnp.exp((scores - top) * (1 / temperature))
-        total = odds.sum(axis, keepdims=True)
-        probs, log_total = odds * (1 / total), jnp.log(total).squeeze(axis)
-        evidence = top.squeeze(axis) + temperature * log_total
-        return probs if axis else probs.T, evidence, -log_total
-
     def __init__(self, log_joint: Float[Array, "row component"], temperature: Any = 1.0) -> None:
-        self.probs, self.log_evidence, self.log_confidence = self._normalise(log_joint, temperature)
+        self.probs, self.log_evidence, self.log_confidence = _normalise(log_joint, temperature)
 
     @classmethod
     def from_probs(cls, probs: Float[Array, "row component"]) -> Self:
@@ -148,6 +133,22 @@ class PointMass(Posterior):
 
 
 Assignment = Categorical | PointMass
+
+
+@keeps_precision
+def _normalise(log_joint: Any, temperature: Any) -> tuple[Array, Array, Array]:
+    log_joint = jnp.asarray(log_joint)
+    # A CPU vectorises along the last axis, so the longer axis goes there.
+    axis = int(log_joint.shape[1] > log_joint.shape[0])
+    scores = log_joint if axis else log_joint.T
+    lowest = jnp.finfo(scores.dtype).min
+    top = lax.stop_gradient(jnp.maximum(scores.max(axis, keepdims=True), lowest))
+    temperature = jnp.asarray(temperature, scores.dtype)
+    odds = jnp.exp((scores - top) * (1 / temperature))
+    total = odds.sum(axis, keepdims=True)
+    probs, log_total = odds * (1 / total), jnp.log(total).squeeze(axis)
+    evidence = top.squeeze(axis) + temperature * log_total
+    return probs if axis else probs.T, evidence, -log_total
 
 
 def first_minimum(
