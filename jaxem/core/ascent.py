@@ -1,149 +1,152 @@
 """A generalised M-step for any family, from its log-density alone.
 
-With q held at the old θ, Q splits into one term per component, Qₖ = Σ r·log p(x | θₖ). Its value,
-gradient and Hessian in free coordinates add across batches. Each component takes a Newton step,
-which a further pass shortens until Qₖ has not fallen. One such step per iteration converges at
-EM's own rate (Lange, 1995).
+Each component takes a Newton step on its Qₖ, which a further pass shortens until Qₖ has not
+fallen. One such step per iteration converges at EM's own rate (Lange, 1995).
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from abc import abstractmethod
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
-from jaxem.core.constraints import from_free, to_free
-from jaxem.core.fixed import Fixed, keep_where, overlay
+from jaxem.core.chart import Chart, Responsibilities, Slope
+from jaxem.core.fixed import keep_where
 from jaxem.core.linalg import diagonal, eigh, outer
-from jaxem.core.model import Params
+from jaxem.core.model import Params, Search
 from jaxem.core.module import Module
-from jaxem.core.precision import cast_floats
 
-_SHRINK = 0.25
-_MOST_TRIALS = 16
-
-
-class Slope(NamedTuple):
-    """Each component's Qₖ near the current θ, and one unit of rounding in it."""
-
-    value: Float[Array, " component"]
-    gradient: Float[Array, "component free"]
-    hessian: Float[Array, "component free free"]
-    noise: Float[Array, " component"]
-
-
-def weighted_log_probs(family: Any, params: Params, batch: Batch, r: Array) -> Array:
-    """r·log p(x | θₖ), as components by rows. A row with r = 0 adds 0."""
-    return r * jnp.where(r > 0, family.log_probs(params, batch).T, 0)
-
-
-def slope(
-    family: Any, params: Params, batch: Batch, r: Float[Array, "component row"], fixed: Fixed
-) -> Slope:
-    """One batch's share of each Qₖ and its first two derivatives."""
-    move, zero = _coordinates(family, params, fixed)
-
-    def value(change: Array) -> tuple[Array, Array]:
-        terms = weighted_log_probs(family, move(change), batch, r)
-        return terms.sum(), terms
-
-    gradient, terms = jax.grad(value, has_aux=True)(zero)
-    noise = jnp.finfo(batch.dtype).eps * jnp.abs(terms).sum(axis=1)
-    return Slope(terms.sum(axis=1), gradient, _hessians(lambda c: value(c)[0], zero), noise)
+SHRINK = 0.25
+_MOST_TRIALS = 20
+_TRIALS_WITH_KINKS = 3
+_LEAST_GAIN = 0.05
 
 
 class Ascent(Module):
-    """Newton steps with backtracking, for all components at once.
+    """An M-step that tries values of θ against the data, one pass at a time.
 
     Attributes:
-        params: The accepted θ: the old one for a component whose step has not yet passed.
-        is_open: Which components are still trying.
+        params: The best θ so far, which has not lowered Q.
+        unchecked: One step with no further pass. It may lower Q, but has the same fixed points.
+        done: Whether to stop.
     """
 
-    def __init__(self, family: Any, params: Params, slope: Slope, fixed: Fixed) -> None:
-        self.family, self.fixed, self.origin, self.params = family, dict(fixed), params, params
-        move, zero = _coordinates(family, params, fixed)
+    params: Params
+    unchecked: Params
+    done: Any
 
-        def log_prior(change: Array) -> Array:
-            return family.log_priors(move(change))
+    @abstractmethod
+    def statistics(self, batch: Batch, r: Responsibilities) -> Any:
+        """One batch's share of what the next trial needs."""
 
-        gradient = slope.gradient + jax.grad(log_prior)(zero)
-        self.step = _newton(gradient, slope.hessian + _hessians(log_prior, zero))
-        self.least = slope.value + self._log_priors(params) - slope.noise
+    @abstractmethod
+    def advance(self, stats: Any) -> Self:
+        """The ascent after one more pass."""
+
+
+class Climb(Search):
+    """An `Ascent` as the engine runs it, with the responsibilities held at the old θ."""
+
+    def __init__(self, old: Params, exact: Params, ascent: Ascent) -> None:
+        self.old, self.exact, self.ascent = old, exact, ascent
+
+    @property
+    def params(self) -> Params:
+        """The parameters that have a closed form, and the best of the others so far."""
+        return {**self.exact, **self.ascent.params}
+
+    @property
+    def done(self) -> Any:  # type: ignore[override]
+        """As the ascent is."""
+        return self.ascent.done
+
+    def statistics(self, model: Any, batch: Batch) -> Any:
+        """The ascent's."""
+        q = model.infer(self.old, batch)
+        return self.ascent.statistics(batch, q.probs.T * batch.weights[None])
+
+    def advance(self, model: Any, stats: Any) -> Self:
+        """The ascent's."""
+        return self.replace(ascent=self.ascent.advance(stats))
+
+
+class Newton(Ascent):
+    """One Newton step with backtracking, for all of a chart's groups at once.
+
+    Attributes:
+        is_open: Which groups are still trying.
+        is_kinked: The coordinates along which Q has a slope but no curvature, as |x - μ| has.
+    """
+
+    def __init__(self, chart: Chart, count: Float[Array, " component"], slope: Slope) -> None:
+        self.chart, self.params = chart, chart.origin
+        gradient, hessian = slope.gradient, slope.hessian
+        if chart.family.has_prior:
+            gradient += chart.prior_gradient(chart.zero)
+            hessian += chart.prior_hessian()
+        self.gradient = chart.pool(gradient)
+        self.value = chart.pool(slope.value + chart.log_priors(chart.origin))
+        self.rounding = chart.pool(slope.rounding)
+        # At a fixed point the gradient is 0, so derivatives of the step need only its own.
+        sums = (count, slope.magnitude, slope.rounding, slope.information, hessian)
+        count, magnitude, rounding, information, hessian = (
+            chart.pool(a) for a in jax.lax.stop_gradient(sums)
+        )
+        curvature = -diagonal(hessian)
+        self.is_kinked = (curvature == 0) & (information > 0)
+        # No coordinate may change a typical row's log-density by much more than its present size.
+        reach = 4 + magnitude / count
+        least = jnp.abs(self.gradient) * jnp.sqrt(information / count[:, None]) / reach[:, None]
+        least = jnp.where(self.is_kinked, information, jax.lax.stop_gradient(least))
+        extra = jnp.where(least > jnp.abs(curvature), least - curvature, 0)
+        hessian -= extra[:, :, None] * jnp.eye(extra.shape[1], dtype=extra.dtype)[None]
+        self.step = _solve(self.gradient, hessian, jnp.fmax(8 * rounding / magnitude, 1e-14))
+        self.smooth_step = jnp.where(self.is_kinked, 0, self.step)
         self.is_open = (self.step != 0).any(axis=1)
         self.n_trials = jnp.zeros((), jnp.int32)
+        self.done = ~self.is_open.any()
 
     @property
-    def done(self) -> Any:
-        """Whether every component has settled."""
-        return ~self.is_open.any() | (self.n_trials >= _MOST_TRIALS)
-
-    @property
-    def candidate(self) -> Params:
+    def unchecked(self) -> Params:
         """The θ that the next pass tries."""
-        return _coordinates(self.family, self.origin, self.fixed)[0](self.step)
+        return self.chart.at(self.chart.spread(self.step))
 
-    def statistics(self, batch: Batch, r: Float[Array, "component row"]) -> Array:
-        """One batch's share of each Qₖ at the candidate."""
-        return weighted_log_probs(self.family, self.candidate, batch, r).sum(axis=1)
+    def statistics(self, batch: Batch, r: Responsibilities) -> Array:
+        """One batch's share of each Qₖ at the trial."""
+        return self.chart.terms(self.unchecked, batch, r).sum(axis=1)
 
-    def advance(self, value: Float[Array, " component"]) -> Self:
-        """Accept the candidates whose Qₖ did not fall, and shorten the other steps."""
-        candidate = self.candidate
-        value = value + self._log_priors(candidate)
-        passed = self.is_open & jnp.isfinite(value) & (value >= self.least)
+    def advance(self, stats: Float[Array, " component"]) -> Self:
+        """Accept the trials that gained a fair part of what the slope promised (Armijo's rule)."""
+        trial, n_trials = self.unchecked, self.n_trials + 1
+        gain = self.chart.pool(stats + self.chart.log_priors(trial)) - self.value
+        promised = jnp.abs(jnp.nansum(self.gradient * self.step, axis=1))
+        passed = (gain >= _LEAST_GAIN * promised - self.rounding) | (gain > 0.01 * abs(self.value))
+        passed &= self.is_open & jnp.isfinite(gain) & self.chart.is_finite(trial)
+        # A coordinate that rests on a kink must not hold the others back.
+        gives_way = (n_trials == _TRIALS_WITH_KINKS) & self.is_kinked.any(axis=1)
+        is_open = self.is_open & ~passed & (promised > self.rounding)
         return self.replace(
-            params=keep_where(passed, candidate, self.params),
-            step=self.step * _SHRINK,
-            is_open=self.is_open & ~passed,
-            n_trials=self.n_trials + 1,
+            params=keep_where(passed, trial, self.params),
+            step=jnp.where(gives_way[:, None], self.smooth_step, self.step * SHRINK),
+            is_open=is_open,
+            n_trials=n_trials,
+            done=~is_open.any() | (n_trials >= _MOST_TRIALS),
         )
 
-    def _log_priors(self, params: Params) -> Array:
-        each = jax.tree.map(lambda a: a[:, None], params)
-        return jax.vmap(self.family.log_priors)(each)
 
-
-def _coordinates(family: Any, params: Params, fixed: Fixed) -> tuple[Callable[..., Params], Array]:
-    """θ as a function of a change in each component's free coordinates, and no change."""
-    constraints = family.constraints
-    params = cast_floats(params, jnp.result_type(*jax.tree.leaves(params)))
-
-    def flatten(one: Params) -> tuple[Array, Any]:
-        return ravel_pytree(to_free(constraints, one))
-
-    def move_one(one: Params, change: Array) -> Params:
-        free, unravel = flatten(one)
-        return from_free(constraints, unravel(free + change), one)
-
-    zero = jnp.zeros_like(jax.vmap(lambda one: flatten(one)[0])(params))
-    return lambda change: overlay(jax.vmap(move_one)(params, change), fixed), zero
-
-
-def _hessians(function: Callable[[Array], Array], zero: Array) -> Array:
-    """Components do not interact, so one product gives the same column of all their Hessians."""
-
-    def column(unit: Array) -> Array:
-        return jax.jvp(jax.grad(function), (zero,), (jnp.broadcast_to(unit, zero.shape),))[1]
-
-    units = jnp.eye(zero.shape[1], dtype=zero.dtype)
-    return jax.lax.map(column, units, batch_size=4).swapaxes(0, 1)
-
-
-def _newton(gradient: Array, hessian: Array) -> Array:
+def _solve(gradient: Array, hessian: Array, flattest: Array) -> Array:
     """-H⁻¹g with the curvatures made positive, so that it always points uphill.
 
     Scaling H to a unit diagonal first makes the step independent of the parameters' units.
     """
     curvature = jnp.abs(diagonal(hessian))
-    usable = jnp.isfinite(gradient) & jnp.isfinite(curvature) & (gradient != 0)
-    # Where Q is locally straight, as for |x - μ|, the step is about one unit.
-    scale = jnp.where(usable, jax.lax.rsqrt(jnp.where(curvature > 0, curvature, abs(gradient))), 0)
-    identity = jnp.eye(gradient.shape[1], dtype=bool)
-    scaled = jnp.where(outer(usable), -hessian * outer(scale), 0)
-    values, vectors = eigh(jnp.where(identity & (scaled == 0), 1, jnp.nan_to_num(scaled)))
+    usable = jnp.isfinite(gradient) & jnp.isfinite(curvature) & (curvature > 0)
+    scale = jnp.where(usable, jax.lax.rsqrt(curvature), 0)
+    scaled = jnp.where(outer(usable), -hessian * scale[:, :, None] * scale[:, None, :], 0)
+    scaled += ~usable[:, :, None] & jnp.eye(gradient.shape[1], dtype=bool)[None]
+    values, vectors = eigh(jnp.nan_to_num(scaled, posinf=0, neginf=0))
     along = jnp.einsum("kij,ki->kj", vectors, jnp.where(usable, gradient, 0) * scale)
-    return scale * jnp.einsum("kij,kj->ki", vectors, along / jnp.maximum(jnp.abs(values), 1e-8))
+    along /= jnp.maximum(jnp.abs(values), flattest[:, None])
+    return scale * jnp.einsum("kij,kj->ki", vectors, along)

@@ -192,6 +192,29 @@ class held(Constraint):
         return 0
 
 
+class shared(Constraint):
+    """One value for all components, stored once for each along the first axis."""
+
+    is_elementwise = False
+
+    def __init__(self, each: Constraint, n_components: int) -> None:
+        super().__init__(each.shape)
+        self.each, self.n_components = each, n_components
+        self.description = f"{each.description}, and the same in every component"
+
+    def to_free(self, value: Values) -> Values:
+        return self.each.to_free(value[0])
+
+    def from_free(self, free: Values) -> Values:
+        return jnp.repeat(self.each.from_free(free)[None], self.n_components, axis=0)
+
+    def holds(self, value: np.ndarray) -> bool:
+        return self.each.holds(value) and np.allclose(value, value[:1], rtol=1e-5, atol=0)
+
+    def n_free(self, shape: Shape) -> int:
+        return self.each.n_free(shape[1:])
+
+
 def to_free(constraints: Any, params: Any) -> Any:
     """θ in free coordinates, given a pytree of constraints shaped like it."""
     return _map(lambda c, value: c.to_free(value), constraints, params)

@@ -1,7 +1,7 @@
 """The distribution of one component of a mixture."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,12 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxem.core.ascent import Ascent, Slope, slope
+from jaxem.core import guess as guesses
+from jaxem.core.ascent import Ascent, Newton
 from jaxem.core.batch import Batch
+from jaxem.core.chart import Chart, Slope
+from jaxem.core.collapse import spikes
+from jaxem.core.constraints import Constraint, shared
 from jaxem.core.data import Dataset
 from jaxem.core.fixed import Fixed, count_fixed, keep_where, overlay
 from jaxem.core.model import Params
 from jaxem.core.module import Module
+from jaxem.core.optimiser import Optimiser
 from jaxem.core.posteriors import Assignment
 from jaxem.core.precision import cast_floats
 from jaxem.core.summary import Summary
@@ -45,11 +50,15 @@ class Family(Module):
         constraints: A dictionary from each parameter's name to its constraint.
         shift_invariant: Whether the family reads `batch.centred`, so the data may be centred.
         handles_missing: Whether NaN cells are allowed.
+        shared: The names of the parameters that have one value for all components.
+        optimizer: An optax optimiser for the numerical M-step, or None for Newton's method.
     """
 
     constraints: Any
     shift_invariant: Any = False
     handles_missing: Any = False
+    shared: tuple[str, ...] = ()
+    optimizer: Any = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -138,20 +147,55 @@ class Family(Module):
         kinds = list(self.constraints.values())
         return not fixed or (len(kinds) == 1 and kinds[0].is_elementwise)
 
+    def is_exact(self, fixed: Fixed) -> bool:
+        """Whether the M-step is `m_steps`, which knows nothing of shared parameters."""
+        return not self.shared and self.is_closed_form(fixed)
+
     def gather(self, params: Params, batch: Batch, q: Assignment, fixed: Fixed) -> Moments:
         """What the M-step needs from one batch: moments, or else the slope of Q."""
-        if self.is_closed_form(fixed):
+        if self.is_exact(fixed):
             return self.moments(params, batch, q)
         r = q.probs.T * batch.weights[None]
-        return Moments(r.sum(axis=1), slope(self, params, batch, r, fixed))
+        slope = Chart(self, params, fixed).slope(batch, r, second_order=self.optimizer is None)
+        return Moments(r.sum(axis=1), slope)
 
     def maximise(self, params: Params, stats: Moments, fixed: Fixed) -> Params | Ascent:
         """The M-step: exact, or else the beginning of a numerical one."""
-        if isinstance(stats.total, Slope):
-            return Ascent(self, params, stats.total, fixed)
-        return self.m_steps(params, stats, fixed)
+        if not isinstance(stats.total, Slope):
+            return self.m_steps(params, stats, fixed)
+        method = Newton if self.optimizer is None else Optimiser
+        return method(Chart(self, params, fixed), stats.count, stats.total)
+
+    # Starts
+
+    def guess(self, params: Params, batch: Batch, fixed: Fixed) -> Params:
+        """One component's θ near the best for a weighted batch, for M-steps to refine."""
+        return guesses.guess(self, params, batch, fixed)
+
+    def start(self, params: Params, data: Dataset, labels: np.ndarray, fixed: Fixed) -> Params:
+        """The θ from which the M-step from labels begins, given equal components."""
+        if self.is_exact(fixed):
+            return params
+        return self.tied(guesses.guess_from_labels(self, params, data, labels, fixed))
+
+    def tied(self, params: Params) -> Params:
+        """θ with each shared parameter at its average over the components."""
+        means = {name: params[name].mean(axis=0, keepdims=True) for name in self.shared}
+        return params | {name: a.repeat(len(params[name]), axis=0) for name, a in means.items()}
+
+    def loosened(self, params: Params, fixed: Fixed) -> Params:
+        """θ moved off any boundary on which a hard partition left it, and which EM cannot leave."""
+        kinds = {name: kind for name, kind in self.constraints.items() if name not in fixed}
+        return params | {name: guesses.inside(kind, params[name]) for name, kind in kinds.items()}
 
     # As in LatentVariableModel, for all components
+
+    def constraints_of(self, params: Params) -> dict[str, Any]:
+        """The constraints on all components together, which show what they share."""
+        return {
+            name: shared(kind, len(params[name])) if name in self.shared else kind
+            for name, kind in self.constraints.items()
+        }
 
     def validate(self, data: Dataset) -> None:
         """Raise a ValueError for rows outside the support."""
@@ -183,12 +227,12 @@ class Family(Module):
         """The number of free parameters."""
         return sum(
             c.n_free(np.shape(params[name])) - count_fixed(c, params[name], fixed.get(name))
-            for name, c in self.constraints.items()
+            for name, c in self.constraints_of(params).items()
         )
 
     def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
         """How each degenerate component has collapsed, given the number of rows in each."""
-        return {}
+        return spikes(self, params, rows, data)
 
     def notes(self, data: Dataset) -> list[str]:
         """What a user should know about the data, as this family sees it."""
@@ -198,6 +242,43 @@ class Family(Module):
     def has_prior(self) -> bool:
         """Whether there is a prior, which an unused component would still pay."""
         return type(self).log_prior is not Family.log_prior
+
+    def __repr__(self) -> str:
+        shown = (k for k in vars(self) if k[0] != "_" and k not in ("shared", "optimizer"))
+        return f"{type(self).__name__}({', '.join(f'{k}={vars(self)[k]!r}' for k in shown)})"
+
+
+def configured(family: Any, shared: Sequence[str] | str, optimizer: Any) -> Family:
+    """A user's family with a model's options, or an error that says what is wrong with them."""
+    if not isinstance(family, Family):
+        raise TypeError(f"family must be an instance of a Family, such as Gaussian(): {family!r}")
+    kinds = getattr(family, "constraints", None)
+    is_valid = isinstance(kinds, Mapping) and all(isinstance(c, Constraint) for c in kinds.values())
+    if not is_valid or "weights" in family.constraints:
+        raise TypeError(
+            f"{type(family).__name__}.constraints must be a dictionary from each parameter's "
+            "name (other than 'weights') to its constraint, such as positive()"
+        )
+    if optimizer is not None:
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise TypeError(f"optimizer must be one of optax's, such as adam(0.1): {optimizer!r}")
+        family = family.replace(optimizer=optimizer)
+    names = {n for a in (shared, family.shared) for n in ([a] if isinstance(a, str) else a)}
+    if unknown := sorted(names - family.constraints.keys()):
+        raise ValueError(f"cannot share {unknown}: the parameters are {sorted(family.constraints)}")
+    return family.replace(shared=tuple(sorted(names))) if names else family
+
+
+def check_shared(family: Family, params: Params, fixed: Fixed) -> None:
+    """Raise a ValueError if the numerical M-step cannot share these parameters."""
+    if both := sorted(fixed.keys() & set(family.shared)):
+        raise ValueError(f"{both} cannot be both fixed and shared; fix one value for all")
+    plain = family.replace(shared=())
+    if family.shared and plain.n_params(params, {}) != Family.n_params(plain, params, {}):
+        raise ValueError(
+            f"{family!r} already ties its parameters together, so it cannot share "
+            f"{list(family.shared)} too; choose a form in which each component is free"
+        )
 
 
 _PLURALS = {

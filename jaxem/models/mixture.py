@@ -10,12 +10,13 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core.arguments import number, one_of, whole_number
-from jaxem.core.ascent import Ascent
+from jaxem.core.ascent import Ascent, Climb
 from jaxem.core.batch import Batch
-from jaxem.core.constraints import check, simplex
+from jaxem.core.constraints import check, count_free, real, simplex
 from jaxem.core.data import Dataset
-from jaxem.core.family import Family, Moments
+from jaxem.core.family import Family, Moments, check_shared, configured
 from jaxem.core.fixed import Fixed, check_fixed, count_fixed, spread_out
+from jaxem.core.guess import guess_traced
 from jaxem.core.linalg import squared_distances
 from jaxem.core.model import LatentVariableModel, Params, Search, Start, conform
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
@@ -36,6 +37,8 @@ class Mixture(LatentVariableModel):
         temperature: T in q ∝ p(x, z)^(1/T). 1 is EM and 0 is hard EM.
         concentration: A symmetric Dirichlet prior on the weights; 1 is flat.
         fixed: Parameters to hold at given values, by name. NaN leaves an entry free.
+        shared: The names of the parameters that have one value for all components.
+        optimizer: An optax optimiser for an M-step with no closed form; by default, Newton steps.
         seeding: "varied", or only one of "k-means++", "random" and "hierarchical".
     """
 
@@ -50,21 +53,11 @@ class Mixture(LatentVariableModel):
         temperature: float = 1.0,
         concentration: float = 1.0,
         fixed: Fixed | None = None,
+        shared: Sequence[str] | str = (),
+        optimizer: Any = None,
         seeding: str = "varied",
     ) -> None:
-        if not isinstance(family, Family):
-            raise TypeError(
-                f"family must be an instance of a Family, such as Gaussian(): {family!r}"
-            )
-        if (
-            not isinstance(names := getattr(family, "constraints", None), Mapping)
-            or "weights" in names
-        ):
-            raise TypeError(
-                f"{type(family).__name__}.constraints must be a dictionary from each parameter's "
-                "name (other than 'weights') to its constraint"
-            )
-        self.family = family
+        self.family = configured(family, shared, optimizer)
         self.n_components = whole_number("the number of components", n_components)
         self.temperature, self.hard = _temperature(temperature)
         self.concentration = number("concentration", concentration, 1)
@@ -108,19 +101,18 @@ class Mixture(LatentVariableModel):
         Without a closed form this is one Newton step, which `maximise` checks against the data.
         """
         new = self.family.maximise(components(params), stats, self._fixed_in_family)
-        new = new.candidate if isinstance(new, Ascent) else new
+        new = new.unchecked if isinstance(new, Ascent) else new
         return {"weights": self._weights(params, stats.count + (self.concentration - 1)), **new}
 
     def maximise(self, params: Params, stats: Moments) -> Params | Search:
         """The M-step, with further passes if it is numerical."""
-        new = self.m_step(params, stats)
-        if (
-            self.family.is_closed_form(self._fixed_in_family)
-            or type(self).m_step is not Mixture.m_step
-        ):
-            return new
-        ascent = self.family.maximise(components(params), stats, self._fixed_in_family)
-        return _Climb(params, new["weights"], ascent)
+        fixed = self._fixed_in_family
+        if self.family.is_exact(fixed) or type(self).m_step is not Mixture.m_step:
+            return self.m_step(params, stats)
+        weights = self._weights(params, stats.count + (self.concentration - 1))
+        ascent = self.family.maximise(components(params), stats, fixed)
+        assert isinstance(ascent, Ascent)
+        return Climb(params, {"weights": weights}, ascent)
 
     def expected_log_joint(
         self, params: Params, batch: Batch, q: Assignment
@@ -160,6 +152,9 @@ class Mixture(LatentVariableModel):
         rows = jax.random.choice(key, len(points), (self.n_components,), replace=False, p=chances)
         q = PointMass.at_best(-squared_distances(points, points[rows]).astype(batch.dtype))
         params = model.project(cast_floats(model.placeholder(summary), wide()))
+        if not model.family.is_exact(fixed := self._fixed_in_family):
+            guessed = guess_traced(key, model.family, components(params), batch, q.probs.T, fixed)
+            return model.project({"weights": q.probs.T @ batch.weights + 1, **guessed})
         return model.m_step(params, model.statistics(params, batch, q))
 
     def placeholder(self, summary: Summary) -> Params:
@@ -199,7 +194,13 @@ class Mixture(LatentVariableModel):
 
     def start_from_labels(self, labels: np.ndarray, data: Dataset) -> Start:
         """The M-step from the labels."""
-        return Start(self.placeholder(data.summary), labels)
+        params = self.placeholder(data.summary)
+        own = self.family.start(components(params), data, labels, self._fixed_in_family)
+        return Start(params | own, labels)
+
+    def loosened(self, params: Params) -> Params:
+        """The θ that a hard partition gave, moved off any boundary that EM cannot leave."""
+        return params | self.family.loosened(components(params), self._fixed_in_family)
 
     def start_from(self, init: Any, data: Dataset) -> Start:
         """Parameters, of which any left out are filled in, or K×D centres."""
@@ -230,14 +231,14 @@ class Mixture(LatentVariableModel):
     def project(self, params: Params) -> Params:
         """θ with its fixed values set, and inside the family."""
         weights = self._weights(params, jnp.asarray(params["weights"]))
-        return {
-            "weights": weights,
-            **self.family.project(components(params), weights, self._fixed_in_family),
-        }
+        own = self.family.tied(components(params))
+        return {"weights": weights, **self.family.project(own, weights, self._fixed_in_family)}
 
     def widened(self, peers: Sequence[LatentVariableModel]) -> Self | None:
         """Unused components have weight 0, which only a prior or a fixed value would notice."""
         if self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1:
+            return None
+        if not self.family.is_exact({}):  # A start costs too much to spend on idle components.
             return None
         alike = [peer for peer in peers if isinstance(peer, type(self))]
         family = self.family.widened([peer.family for peer in alike])
@@ -273,8 +274,9 @@ class Mixture(LatentVariableModel):
                 f"{k} components need at least {k} distinct rows, but the data has only {n}; "
                 "ask for fewer"
             )
-        if self.fixed:
+        if self.fixed or self.family.shared:
             params = self.adapt(data.summary).placeholder(data.summary)
+            check_shared(self.family, components(params), self.fixed)
             check_fixed(self.fixed, self.constraints_of(params), params)
             self.family.check_fixed(components(params), self._fixed_in_family)
 
@@ -284,11 +286,12 @@ class Mixture(LatentVariableModel):
 
     def constraints_of(self, params: Params) -> Any:
         """The weights lie on the simplex."""
-        return {"weights": simplex(), **self.family.constraints}
+        return {"weights": simplex(), **self.family.constraints_of(components(params))}
 
     def width(self, params: Params, n_columns: int) -> int:
-        """The family's, for each component."""
-        return self.n_components * self.family.width(n_columns)
+        """The family's, for each component. Derivatives multiply it."""
+        is_exact = self.family.is_exact(self._fixed_in_family)
+        return self.n_components * self.family.width(n_columns) * (1 if is_exact else 4)
 
     def rounding(self, params: Params, batch: Batch) -> Any:
         """The family's."""
@@ -301,7 +304,11 @@ class Mixture(LatentVariableModel):
     def n_params(self, params: Params) -> int:
         """K - 1 weights and the family's parameters, less those that are fixed."""
         n_held = count_fixed(simplex(), params["weights"], self.fixed.get("weights"))
-        in_family = self.family.n_params(components(params), self._fixed_in_family)
+        own, family = components(params), self.family.replace(shared=())
+        in_family = family.n_params(own, self._fixed_in_family)
+        if self.family.shared:
+            in_family -= count_free(family.constraints_of(own), own)
+            in_family += count_free(self.family.constraints_of(own), own)
         return self.n_components - 1 - n_held + in_family
 
     def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
@@ -312,7 +319,7 @@ class Mixture(LatentVariableModel):
         found |= {int(k): "is empty" for k in np.flatnonzero(share < 1e-3)}
         is_held = np.zeros(self.n_components, bool)
         for name, value in self._fixed_in_family.items():
-            if name != "mean":
+            if not isinstance(self.family.constraints[name], real):
                 is_held |= ~np.isnan(spread_out(value, params[name].shape)).reshape(
                     len(rows), -1
                 ).any(1)
@@ -345,6 +352,7 @@ class Mixture(LatentVariableModel):
             for k in usual
             if isinstance(v := getattr(self, k), float | str) and v != usual[k]
         ]
+        shown += [f"shared={self.family.shared}"] * bool(self.family.shared)
         return shown + ([f"fixed={sorted(self.fixed)}"] if self.fixed else [])
 
 
@@ -356,25 +364,3 @@ def components(params: Params) -> Params:
 def _temperature(value: Any) -> tuple[Any, bool]:
     value = number("temperature", value)
     return value, isinstance(value, float) and value == 0
-
-
-class _Climb(Search):
-    """A family's numerical M-step, with the responsibilities held at the old θ."""
-
-    def __init__(self, old: Params, weights: Array, ascent: Ascent) -> None:
-        self.old, self.weights, self.ascent = old, weights, ascent
-
-    @property
-    def params(self) -> Params:
-        return {"weights": self.weights, **self.ascent.params}
-
-    @property
-    def done(self) -> Any:  # type: ignore[override]
-        return self.ascent.done
-
-    def statistics(self, model: Mixture, batch: Batch) -> Array:
-        q: Any = model.infer(self.old, batch)
-        return self.ascent.statistics(batch, q.probs.T * batch.weights[None])
-
-    def advance(self, model: Mixture, stats: Array) -> Self:
-        return self.replace(ascent=self.ascent.advance(stats))
