@@ -4,6 +4,7 @@ from jaxem import families
 from jaxem.analysis.bootstrap import likelihood_ratio_test
 from jaxem.analysis.elbo import Bound, elbo
 from jaxem.analysis.selection import Selection, select
+from jaxem.analysis.uncertainty import StandardErrorWarning, standard_errors
 from jaxem.core import constraints
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.family import Family, Moments
@@ -46,6 +47,7 @@ __all__ = [
     "Result",
     "Search",
     "Selection",
+    "StandardErrorWarning",
     "Start",
     "Status",
     "as_batch",
@@ -56,4 +58,5 @@ __all__ = [
     "likelihood_ratio_test",
     "run",
     "select",
+    "standard_errors",
 ]

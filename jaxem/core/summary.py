@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -62,10 +61,9 @@ def summarise(x: np.ndarray, weights: np.ndarray, total_weight: float) -> Summar
 def summarise_traced(x: Float[Array, "row column"], weights: Float[Array, " row"]) -> Summary:
     """A summary that can be traced. It sorts nothing, so outliers do widen its spread."""
     mean, residuals = _moments(x, weights, jnp.nan_to_num(x[jnp.argmax(weights)]), jnp)
-    centre = jax.lax.stop_gradient(mean)
     deviation = weights @ jnp.abs(jnp.nan_to_num(x - mean)) / weights.sum()
-    spread = _fill_constant(jax.lax.stop_gradient(deviation), jnp)
-    return Summary(weights.sum(), centre, spread, jnp.zeros_like(spread), mean, residuals)
+    spread = _fill_constant(deviation, jnp)
+    return Summary(weights.sum(), mean, spread, jnp.zeros_like(spread), mean, residuals)
 
 
 def _moments(x: Any, weights: Any, near: Any, xp: Any) -> tuple[Any, Any]:
@@ -74,7 +72,8 @@ def _moments(x: Any, weights: Any, near: Any, xp: Any) -> tuple[Any, Any]:
     share = share / share.sum(axis=0)
     offset = xp.where(observed, x - near, 0)
     shift = (share * offset).sum(axis=0)
-    root = xp.where(share > 0, xp.sqrt(xp.where(share > 0, share, 1)), 0)
+    # The smallest number keeps the root's derivative finite, and its square's right, at weight 0.
+    root = xp.where(observed, xp.sqrt(share + xp.finfo(share.dtype).tiny), 0)
     return near + shift, root * (offset - shift)
 
 

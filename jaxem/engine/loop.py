@@ -15,9 +15,11 @@ from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats, keeps_precision, wide
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.blocks import Blocks, block_size, pack_traced
+from jaxem.engine.chart import is_moving, split_moving
+from jaxem.engine.implicit import possible_rows, respond
 from jaxem.engine.iteration import State, begin, step
 from jaxem.engine.reduction import TracedPasses
-from jaxem.engine.verdict import Settings, Status
+from jaxem.engine.verdict import ROUNDING_MULTIPLE, Settings, Status
 
 DEFAULT_TOL = 1e-8
 
@@ -106,9 +108,13 @@ def run(
     algorithm: str = "auto",
     missing: bool = False,
 ) -> Result:
-    """Run EM from `params` as a pure function, for use under `jit` and `vmap`.
+    """Run EM from `params` as a pure function, for use under `jit`, `vmap` and `grad`.
 
     It makes the same check as `fit`, but reports through `Result.status` and raises nothing.
+
+    The result's `params` and `objective` have derivatives with respect to the data, the weights
+    and the model's floats. They are those of the optimum, so the start's is 0, and all are NaN if
+    the run failed or was cut off while still climbing.
 
     Args:
         model: Any model. It may be an argument of the transformed function.
@@ -126,21 +132,27 @@ def run(
     batch = as_batch(data, weights, labels)
     if missing:
         batch = batch.replace(missing=batch.centred.shape[1])
-    return _run(model, params, batch, settings, max_iter)
+    # The batch overwrites a row of weight 0, but the derivative by that weight needs the row.
+    given = None
+    if isinstance(weights, jax.core.Tracer):
+        given = jnp.asarray(data, batch.dtype).reshape(batch.centred.shape)
+    return _compiled_run(max_iter, model, params, batch, settings, given)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(
-    model: LatentVariableModel, params: Params, batch: Batch, settings: Settings, max_iter: int
+    max_iter: int,
+    model: LatentVariableModel,
+    params: Params,
+    batch: Batch,
+    settings: Settings,
+    given: Float[Array, "row column"] | None,
 ) -> Result:
     with jax.default_matmul_precision("highest"):
-        n_rows, n_columns = batch.centred.shape
-        summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
-        model = model.adapt(summary)
+        model, origin = _adapt(model, batch)
         dtype = jnp.result_type(batch.dtype, *jax.tree.leaves(params))
         params = model.project(jax.tree.map(lambda a: jnp.asarray(a, wide()), params))
-        origin = summary.centre if model.shift_invariant else jnp.zeros(n_columns)
-        blocks = pack_traced(batch, origin, block_size(model.width(params, n_columns), n_rows))
+        blocks = _lay_out(model, params, batch, origin)
         state = begin(params)
         state = state._replace(packed=jnp.asarray(state.packed) + 0)
         state, history = iterate(max_iter + 1, model, state, settings, blocks, np.inf)
@@ -148,3 +160,64 @@ def _run(
         params = model.conclude(state.params, end.level.log_evidence / end.level.weight)
         n_iter, status = jnp.maximum(end.n_iter, 0).astype(jnp.int32), end.status.astype(jnp.int32)
         return Result(cast_floats(params, dtype), end.level.objective, history, n_iter, status)
+
+
+_compiled_run = jax.jit(_run, static_argnums=0)
+
+
+def _adapt(model: LatentVariableModel, batch: Batch) -> tuple[LatentVariableModel, Array]:
+    """The model scaled to the data, and the point to centre the data on."""
+    summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
+    model = model.adapt(summary)
+    origin = summary.centre if model.shift_invariant else jnp.zeros(len(summary.centre))
+    return model, lax.stop_gradient(origin)
+
+
+def _lay_out(model: LatentVariableModel, params: Params, batch: Batch, origin: Array) -> Blocks:
+    n_rows, n_columns = batch.centred.shape
+    return pack_traced(batch, origin, block_size(model.width(params, n_columns), n_rows))
+
+
+@functools.partial(_run.defjvp, symbolic_zeros=True)
+def _run_jvp(max_iter: int, primals: Any, tangents: Any) -> tuple[Result, Result]:
+    """Differentiate the optimum, which costs the same however many iterations led to it."""
+    result = _compiled_run(max_iter, *primals)
+    model, _, batch, _, given = primals
+    params = cast_floats(result.params, wide())
+    zeros = jax.tree.map(_no_change, result)
+
+    def problem(model: LatentVariableModel, batch: Batch) -> tuple[LatentVariableModel, Blocks]:
+        batch = cast_floats(batch, wide())
+        if is_restored is not None:
+            batch = batch.replace(centred=jnp.where(is_restored[:, None], given, batch.centred))
+        model, origin = _adapt(model, batch)
+        return model, _lay_out(model, params, batch, origin)
+
+    with jax.default_matmul_precision("highest"):
+        is_restored = None
+        if given is not None and is_moving(tangents[2].weights):
+            adapted, origin = _adapt(model, batch)
+            blocks = _lay_out(adapted, params, batch.replace(centred=given), origin)
+            is_restored = (batch.weights == 0) & possible_rows(adapted, params, blocks)
+        of_moving, inputs, changes = split_moving(problem, (model, batch), tangents[0:3:2])
+        if not inputs:
+            return result, zeros
+        is_optimum = _is_at_optimum(result, batch)
+        changes = [c * jnp.where(is_optimum, 1, jnp.nan).astype(c.dtype) for c in changes]
+        model_moves = any(map(is_moving, jax.tree.leaves(tangents[0])))
+        change, objective = respond(of_moving, inputs, changes, params, model_moves)
+    change = jax.tree.map(lambda c, value: c.astype(value.dtype), change, result.params)
+    return result, zeros._replace(params=change, objective=objective)
+
+
+def _is_at_optimum(result: Result, batch: Batch) -> Array:
+    """Whether the run converged, or had stopped gaining when its iterations ran out."""
+    gain = result.objective - result.history[result.n_iter - 1]
+    noise = ROUNDING_MULTIPLE * jnp.finfo(batch.dtype).eps * jnp.abs(result.objective)
+    is_level = (result.n_iter > 0) & (gain <= DEFAULT_TOL * batch.weights.sum() + noise)
+    return result.converged | ((result.status == Status.MAX_ITER.value) & is_level)
+
+
+def _no_change(value: Array) -> Any:
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)
+    return jnp.zeros_like(value) if is_float else np.zeros(value.shape, jax.dtypes.float0)

@@ -1,0 +1,176 @@
+"""The derivative of a fit, from the equation that holds at its end and not from its iterations.
+
+Write a for the inputs: the data, the weights and the model's own numbers. EM ends where
+θ = F(θ, a), so (I - ∂F/∂θ) dθ = ∂F/∂a da. A numerical M-step has no useful derivative, so there
+the equation is that the objective's gradient vanishes along the model's parameter space.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool
+
+from jaxem.core.batch import Batch
+from jaxem.core.model import LatentVariableModel, Params
+from jaxem.core.precision import cast_floats
+from jaxem.engine.blocks import Blocks
+from jaxem.engine.chart import Vector, chart, climbs, flatten, inside, negligible, reversible
+from jaxem.engine.reduction import Term, merge, reduce_blocks
+from jaxem.engine.solvers import least_residual, pseudo_inverse
+
+Inputs = list[Array]
+Problem = Callable[[Inputs], tuple[LatentVariableModel, Blocks]]
+"""The adapted model and the laid-out data, as a function of the inputs."""
+
+
+def respond(
+    problem: Problem, inputs: Inputs, changes: Inputs, params: Params, model_moves: bool
+) -> tuple[Params, Array]:
+    """How the concluded θ and the objective at a fixed point change with the inputs.
+
+    `model_moves` says whether any of the model's own numbers is among them.
+    """
+    theta, unravel = ravel_pytree(params)
+    model, blocks = problem(inputs)
+    if model.constraints_of(params) is not None and climbs(model, params, blocks.batch(0)):
+        theta = inside(theta)
+        change = _at_stationary_point(problem, inputs, changes, unravel(theta))
+    else:
+        change = _at_fixed_point(problem, inputs, changes, params, model_moves)
+
+    def finish(theta: Vector, inputs: Inputs) -> tuple[Params, Array]:
+        (model, blocks), params = problem(inputs), unravel(theta)
+        evidence = _total(log_evidence, (model, params), blocks)
+        objective = evidence + model.log_prior(params)
+        return model.conclude(params, evidence / blocks.total_weight), objective
+
+    return jax.jvp(finish, (theta, inputs), (change, changes))[1]
+
+
+def _at_fixed_point(
+    problem: Problem, inputs: Inputs, changes: Inputs, params: Params, model_moves: bool
+) -> Vector:
+    """Solve (I - ∂F/∂θ) dθ = ∂F/∂a da, in units that make the entries of θ comparable."""
+    theta, unravel = ravel_pytree(params)
+    scale, is_carried = _sensitivity(*lax.stop_gradient((*problem(inputs), params)))
+
+    def em_step(point: Vector, inputs: Inputs) -> Vector:
+        model, blocks = problem(inputs)
+        stats = _total(statistics, (model, unravel(point)), blocks)
+        new = reversible(lambda p, s: flatten(model.m_step(p, s)), unravel(point), stats)
+        # An entry that the M-step only hands on has the value that `project` gave the start.
+        start = lax.stop_gradient(theta)
+        if model_moves:
+            start = reversible(lambda: flatten(model.project(lax.stop_gradient(params))))
+        return jnp.where(is_carried, start, new).astype(theta.dtype)
+
+    push = jax.jvp(lambda inputs: em_step(theta, inputs), (inputs,), (changes,))[1]
+    product = jax.linearize(lambda point: point - em_step(point, inputs), theta)[1]
+    is_edge = (jnp.abs(theta) < negligible(theta.dtype)) | (theta == 1)
+
+    def solve(product: Any, b: Vector) -> Vector:
+        return scale * least_residual(lambda v: product(scale * v) / scale, b / scale)
+
+    def solve_transposed(product: Any, b: Vector) -> Vector:
+        def defined(value: Vector, otherwise: Any) -> Vector:
+            """A probability of 0 or 1 stays there, so its own 0 / 0 reaches no input."""
+            return jnp.where(is_edge & ~jnp.isfinite(value), otherwise, value)
+
+        b = scale * defined(b, 0)
+        return least_residual(lambda v: defined(scale * product(v / scale), v), b) / scale
+
+    return lax.custom_linear_solve(product, push, solve, solve_transposed)
+
+
+def _sensitivity(
+    model: LatentVariableModel, blocks: Blocks, params: Params
+) -> tuple[Vector, Bool[Array, " entry"]]:
+    """How far each entry moves when the data is shaken, and which are only handed on."""
+    theta, unravel = ravel_pytree(params)
+
+    def shaken(amount: Array, batch: Batch) -> Any:
+        row = batch.index.astype(batch.dtype) + 1
+        x, deviation = batch.centred, jnp.nan_to_num(jnp.nanstd(batch.centred, axis=0))
+        shift = jnp.sin(row[:, None] ** 1.3 + jnp.arange(x.shape[1], dtype=x.dtype)[None])
+        batch = batch.replace(
+            centred=x + amount * shift * jnp.where(deviation > 0, deviation, 1)[None],
+            weights=batch.weights * (1 + amount * jnp.cos(row**1.5)),
+        )
+        return statistics(model, params, batch)
+
+    zero = jnp.zeros((), theta.dtype)
+    stats, shake = jax.jvp(lambda a: _total(shaken, (a,), blocks), (zero,), (zero + 1,))
+    moved = jax.jvp(lambda s: flatten(model.m_step(params, s)), (stats,), (shake,))[1]
+    nudge = 1 + jnp.sin(jnp.arange(len(theta), dtype=theta.dtype)) / 2
+    kept = jax.jvp(lambda t: flatten(model.m_step(unravel(t), stats)), (theta,), (nudge,))[1]
+    least = negligible(theta.dtype)
+    size = jnp.where(jnp.abs(theta) > least, jnp.abs(theta), 1)
+    return jnp.where(jnp.abs(moved) > least, jnp.abs(moved), size), (moved == 0) & (kept != 0)
+
+
+def _at_stationary_point(
+    problem: Problem, inputs: Inputs, changes: Inputs, params: Params
+) -> Vector:
+    """With θ = G(u, a) and g the objective's gradient in u, solve ∂g/∂u du = -∂g/∂a da."""
+    unravel, zero = ravel_pytree(params)[1], chart(problem(inputs)[0], params)[1]
+
+    def move(u: Vector, inputs: Inputs) -> Vector:
+        return reversible(chart(problem(inputs)[0], params)[0], u)
+
+    def gradient(u: Vector, inputs: Inputs) -> Vector:
+        model, blocks = problem(inputs)
+        theta, pull_back = jax.vjp(lambda u: move(u, inputs), u)
+        params = unravel(inside(theta))
+        slope = flatten(_total(jax.grad(log_evidence, argnums=1), (model, params), blocks))
+        return pull_back(slope + flatten(jax.grad(log_prior, argnums=1)(model, params)))[0]
+
+    push = jax.jvp(lambda inputs: gradient(zero, inputs), (inputs,), (changes,))[1]
+    product = jax.linearize(lambda u: gradient(u, inputs), zero)[1]
+    invert = pseudo_inverse(lambda v: lax.stop_gradient(product(v)), zero)
+    change = lax.custom_linear_solve(product, -push, lambda _, b: invert(b), symmetric=True)
+    return jax.jvp(move, (zero, inputs), (change, changes))[1]
+
+
+def possible_rows(model: LatentVariableModel, params: Params, blocks: Blocks) -> Array:
+    """Whether each row has a finite log evidence."""
+    evidence = lax.map(
+        lambda i: model.infer(params, blocks.batch(i)).log_evidence, jnp.arange(len(blocks.x))
+    )
+    return jnp.isfinite(evidence).reshape(-1)[: blocks.n_rows]
+
+
+def statistics(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    """The E-step's statistics on one batch."""
+    return model.statistics(params, batch, model.infer(params, batch))
+
+
+def log_evidence(model: LatentVariableModel, params: Params, batch: Batch) -> Array:
+    """One batch's share of the objective."""
+    return batch.weights @ model.infer(params, batch).log_evidence
+
+
+def log_prior(model: LatentVariableModel, params: Params) -> Array:
+    """The log prior, as an array even where it is a plain 0."""
+    return cast_floats(model.log_prior(params) + 0.0, flatten(params).dtype)
+
+
+def _total(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:
+    """The reduction, with a reverse pass that redoes each block's work and stores none of it."""
+    index = jnp.arange(len(blocks.x) * blocks.size, dtype=jnp.int32).reshape(len(blocks.x), -1)
+    rows = {"x": blocks.x, "weights": blocks.weights, "labels": blocks.labels}
+    rows["index"] = jnp.minimum(index, blocks.n_rows - 1)
+    rows = jax.tree.map(lambda a: a[:, None], rows)
+
+    @jax.checkpoint
+    def one(block: dict[str, Any]) -> Any:
+        return reduce_blocks(term, args, blocks.replace(**block), 0, 1)
+
+    first = jax.tree.map(lambda a: a[0], rows)
+    if len(blocks.x) == 1:
+        return one(first)
+    zero = reduce_blocks(term, *lax.stop_gradient((args, blocks)), 0, 0)
+    return lax.scan(lambda total, block: (merge(total, one(block)), None), zero, rows)[0]
