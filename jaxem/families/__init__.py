@@ -1,22 +1,44 @@
 """Distributions for the components of a mixture."""
 
 from jaxem.families.bernoulli import Bernoulli
+from jaxem.families.beta import Beta
 from jaxem.families.binomial import Binomial
 from jaxem.families.categorical import Categorical
+from jaxem.families.exponential import Exponential
+from jaxem.families.gamma import Gamma
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.linear_regression import LinearRegression
+from jaxem.families.log_normal import LogNormal
+from jaxem.families.logistic_regression import LogisticRegression
+from jaxem.families.multinomial import Multinomial
+from jaxem.families.negative_binomial import NegativeBinomial
+from jaxem.families.numpyro import from_numpyro
 from jaxem.families.poisson import Poisson
+from jaxem.families.poisson_regression import PoissonRegression
 from jaxem.families.prior import Prior
 from jaxem.families.regression import predict_responses, sample_responses
+from jaxem.families.student_t import StudentT
+from jaxem.families.von_mises_fisher import VonMisesFisher
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Binomial",
     "Categorical",
+    "Exponential",
+    "Gamma",
     "Gaussian",
     "LinearRegression",
+    "LogNormal",
+    "LogisticRegression",
+    "Multinomial",
+    "NegativeBinomial",
     "Poisson",
+    "PoissonRegression",
     "Prior",
+    "StudentT",
+    "VonMisesFisher",
+    "from_numpyro",
     "predict_responses",
     "sample_responses",
 ]

@@ -1,38 +1,43 @@
-"""Tell when a component with one scale per column owes its likelihood to a collapse."""
+"""Tell when a component with a scale of its own owes its likelihood to a collapse."""
 
 from typing import Any
 
 import numpy as np
 
-_THIN = 1e-2
+from jaxem.core.convert import column_name
+from jaxem.core.data import Dataset
 
 
-def collapses(
-    width: np.ndarray, floor: Any, on_ties: Any, rows: np.ndarray, fewest: int, names: list[str]
-) -> dict[int, str]:
-    """How each degenerate component has collapsed.
+def collapses(width: np.ndarray, rows: np.ndarray, fewest: int) -> dict[int, str]:
+    """Components with too few rows, or with few rows and far thinner than the others.
 
     Args:
         width: A standard deviation or its like, as components by columns.
-        floor: The least width that the M-step allows.
-        on_ties: Where a width is well inside the step to which the data was rounded.
         rows: The number of rows in each component.
-        fewest: The number of rows that determine a component exactly, plus 1.
-        names: What to call each column.
+        fewest: The fewest rows that a component cannot fit exactly.
     """
     if len(width) == 1:
         return {}
-    is_tied = (width < 1.5 * floor) | on_ties
-    # A column in which every component is at the floor is constant, which no restart can mend.
-    is_tied &= ~((width < 1.5 * floor).all(axis=0) & (width.shape[1] > 1) & ~is_tied.all())
     typical = rows @ width / rows.sum()
     found = {}
     for k, n in enumerate(rows):
         ratio = (width[k] / typical).min()
         if n < fewest - 0.01 or (n < 2 * fewest and ratio < 0.5):
             found[k] = f"has collapsed onto {n:.3g} row{'' if round(n, 2) == 1 else 's'}"
-        elif is_tied[k].any():
-            found[k] = f"has collapsed onto {names[int(is_tied[k].argmax())]}"
-        elif n < 5 * fewest and ratio < 10 * _THIN or n < 10 * fewest and ratio < _THIN:
+        elif n < 10 * fewest and ratio < (0.1 if n < 5 * fewest else 0.01):
             found[k] = f"has collapsed onto {n:.3g} rows that happen to lie close together"
     return found
+
+
+def ties(on_floor: Any, deviation: np.ndarray, data: Dataset) -> dict[int, str]:
+    """Components at the floor, or well inside the rounding step, in a column that varies.
+
+    Both arrays hold components by columns, and `deviation` is in the data's units.
+    """
+    summary = data.summary
+    is_tied = (on_floor | (deviation < summary.step / 5)) & (summary.variance > 0)
+    is_tied &= on_floor | (summary.variance > (summary.step / 5) ** 2)
+    return {
+        int(k): f"has collapsed onto tied values of {column_name(data.names, int(j))}"
+        for k, j in np.argwhere(is_tied)[::-1]
+    }

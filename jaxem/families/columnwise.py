@@ -119,6 +119,21 @@ def resolution() -> float:
     return float(np.finfo(wide()).eps)
 
 
+def sharpest() -> float:
+    """The largest shape parameter that M-steps return. Beyond it, log Γ leaves too few digits."""
+    return resolution() ** (-2 / 3)
+
+
+def as_stack(
+    params: Params, x: Float[Array, " column"], missing: bool = False
+) -> tuple[Params, Batch]:
+    """One component and one row, in the form that a family's plural methods take."""
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    one = jnp.ones(1, x.dtype)
+    batch = Batch(x[None], jnp.zeros_like(x), one, one, missing=len(x) * missing)
+    return jax.tree.map(lambda a: jnp.asarray(a)[None], params), batch
+
+
 def responsibilities(batch: Batch, q: Assignment) -> Float[Array, "component row"]:
     """r, times each row's weight, in the wide precision."""
     return (q.probs.T * batch.weights[None]).astype(wide())

@@ -18,8 +18,8 @@ from jaxem.core.model import Params
 from jaxem.core.posteriors import Assignment, PointMass
 from jaxem.core.summary import Summary
 from jaxem.families.collapse import collapses
-from jaxem.families.columnwise import resolution, responsibilities
-from jaxem.families.regression import Regression, Responses, as_stack, whitened
+from jaxem.families.columnwise import as_stack, resolution, responsibilities
+from jaxem.families.regression import Regression, Responses, whitened
 from jaxem.families.support import REAL
 
 
@@ -48,7 +48,7 @@ class LinearRegression(Regression):
 
     def statistics(self, params: Params, x: Float[Array, " column"]) -> Any:
         """One row's terms of `moments`."""
-        stack, batch = as_stack(params, x)
+        stack, batch = as_stack(params, x, missing=True)
         q = PointMass(jnp.zeros(1, jnp.int32), batch.weights, 1)
         return jax.tree.map(lambda a: a[0], LinearRegression.moments(self, stack, batch, q).total)
 
@@ -109,6 +109,8 @@ class LinearRegression(Regression):
     def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
         """Lines through a few rows, or through rows that rounding has put exactly in line."""
         sigma, fewest = params["sigma"][:, None], params["coefficients"].shape[1] + 1
-        on_ties = sigma < data.summary.step[-1] / 5
-        names = ["rows that its line fits exactly"]
-        return collapses(sigma, self._floor, on_ties, rows, fewest, names)
+        is_exact = sigma[:, 0] < max(1.5 * self._floor, data.summary.step[-1] / 5)
+        # If every line is exact, it is the data that has no noise.
+        is_exact &= ~is_exact.all()
+        how = "has collapsed onto rows that its line fits exactly"
+        return {int(k): how for k in np.flatnonzero(is_exact)} | collapses(sigma, rows, fewest)

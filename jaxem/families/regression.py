@@ -18,7 +18,7 @@ from jaxem.core.linalg import eigh
 from jaxem.core.model import Params, random_key
 from jaxem.core.precision import allow_float64, cast_floats, wide
 from jaxem.core.summary import Summary
-from jaxem.families.columnwise import resolution
+from jaxem.families.columnwise import as_stack, resolution
 from jaxem.families.support import Support
 
 Responses = Float[Array, "#component row"]
@@ -108,7 +108,7 @@ class Regression(Family):
 
     def log_prob(self, params: Params, x: Float[Array, " column"]) -> Float[Array, ""]:
         """log p(y | x)."""
-        return Regression.log_probs(self, *as_stack(params, x))[0, 0]
+        return Regression.log_probs(self, *as_stack(params, x, missing=True))[0, 0]
 
     def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
         """The same for each row and component."""
@@ -185,13 +185,6 @@ class Regression(Family):
                 "row or fill the cell"
             )
         self.support.check(self, data, is_response)
-
-
-def as_stack(params: Params, x: Float[Array, " column"]) -> tuple[Params, Batch]:
-    """One component and one row, in the form that a family's plural methods take."""
-    x, one = jnp.asarray(x), jnp.ones(1)
-    batch = Batch(x[None], jnp.zeros_like(x), one, one, missing=len(x))
-    return jax.tree.map(lambda a: jnp.asarray(a)[None], params), batch
 
 
 def predict_responses(fit: Any, covariates: Any) -> np.ndarray:

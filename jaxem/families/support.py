@@ -25,8 +25,9 @@ class Support(NamedTuple):
         """Raise a ValueError for the first cell of these columns that is outside the set."""
         if cell := data.locate(lambda x: ~(self.holds(x) | np.isnan(x)) & columns):
             column, row, value = cell
+            name = family if isinstance(family, str) else type(family).__name__
             raise ValueError(
-                f"{column} is {value:.15g} in row {row}, but {type(family).__name__} needs "
+                f"{column} is {value:.15g} in row {row}, but {name} needs "
                 f"{self.description}; correct the cell, drop the row or choose another family"
             )
 
