@@ -100,7 +100,7 @@ class Driver:
 
     def begin(self, start: Start, settings: Settings) -> Path:
         """A path at its start, not yet evaluated."""
-        path = Path(iteration.begin(jax.tree.map(self._as_float, start.params)))
+        path = self._path(jax.tree.map(self._as_float, start.params))
         if start.labels is None:
             return path
         labels, known = start.labels, self.data.labels
@@ -109,7 +109,7 @@ class Driver:
         params = path.state.probe
         if hasattr(self.model, "loosened"):
             params = self.model.loosened(jax.device_get(params))
-        return Path(iteration.begin(params))
+        return self._path(params)
 
     def advance(self, path: Path, settings: Settings, n_steps: float = np.inf) -> Path:
         """Go on for `n_steps` steps, or until the path stops."""
@@ -134,7 +134,10 @@ class Driver:
 
     def level(self, params: Params, settings: Settings) -> Level:
         """The objective at `params`."""
-        return self._steps(Path(iteration.begin(params)), settings, 1, self.source).scalars.level
+        return self._steps(self._path(params), settings, 1, self.source).scalars.level
+
+    def _path(self, params: Params) -> Path:
+        return Path(iteration.begin(params, can_jump=not self.model.hard))
 
     def _steps(
         self, path: Path, settings: Settings, n_steps: float, source: Blocks | HostPasses

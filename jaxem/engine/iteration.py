@@ -23,11 +23,11 @@ from jaxem.core.batch import Batch
 from jaxem.core.model import Largest, LatentVariableModel, Params, Search, Stats
 from jaxem.core.precision import wide
 from jaxem.engine.reduction import Passes, RowSum
-from jaxem.engine.squarem import extrapolate
+from jaxem.engine.squarem import MEMORY, Trail, extrapolate, forget_newest
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Level, Progress, Settings, Status, judge, track
 
 FIRST, PLAIN, JUMP, LAND = range(4)
-_JUMP_GROWTH = 4.0
+_FIRST_JUMP, _JUMP_GROWTH = 16.0, 4.0
 
 
 class Totals(NamedTuple):
@@ -51,6 +51,7 @@ class Scalars(NamedTuple):
         phase: What the probe is.
         n_iter: The number of accepted iterations; -1 until the start is evaluated.
         n_passes: The number of passes over the data.
+        n_known: The number of steps in the trail.
         longest: The longest jump allowed, which grows while jumps succeed.
         rejected: The objective at the probe, once the status says that it failed.
         measured: An allowance for rounding that was measured, not derived.
@@ -62,12 +63,13 @@ class Scalars(NamedTuple):
     phase: Any
     n_iter: Any
     n_passes: Any
+    n_known: Any
     longest: Any
     rejected: Any
     measured: Any
 
 
-_LAYOUT: Any = jax.tree.structure(Scalars(Level(*range(6)), Progress(*range(4)), *range(7)))
+_LAYOUT: Any = jax.tree.structure(Scalars(Level(*range(6)), Progress(*range(4)), *range(8)))
 
 
 class State(NamedTuple):
@@ -77,12 +79,14 @@ class State(NamedTuple):
         params: The last accepted θ.
         probe: The θ of the next pass.
         fallback: The M-step from `params`, to return to if a jump fails.
+        trail: The last few EM steps, from which to extrapolate.
         packed: `Scalars` in one vector, which is one transfer and one kernel instead of many.
     """
 
     params: Params
     probe: Params
     fallback: Params
+    trail: Trail
     packed: Any
 
     @property
@@ -97,11 +101,13 @@ class State(NamedTuple):
         return self._replace(packed=np.array(leaves, wide()))
 
 
-def begin(params: Params) -> State:
+def begin(params: Params, can_jump: bool = True) -> State:
     """The state before the first pass."""
     level, progress = Level(*[np.nan] * 6), Progress(-np.inf, 0, 1, 0)
-    scalars = Scalars(level, progress, Status.RUNNING, FIRST, -1, 0, _JUMP_GROWTH, np.nan, 0)
-    return State(params, params, params, np.array(jax.tree.leaves(scalars), wide()))
+    scalars = Scalars(level, progress, Status.RUNNING, FIRST, -1, 0, 0, _FIRST_JUMP, np.nan, 0)
+    size = sum(np.size(leaf) for leaf in jax.tree.leaves(params)) if can_jump else 0
+    trail: Any = np.zeros((MEMORY, 2, size), wide())
+    return State(params, params, params, trail, np.array(jax.tree.leaves(scalars), wide()))
 
 
 def expectation(model: LatentVariableModel, params: Params, batch: Batch) -> Totals:
@@ -176,31 +182,36 @@ def update(
     accept = is_finite & (is_first | (is_plain & (fall <= allowance)) | (is_land & (fall <= 0)))
     n_iter = old.n_iter + accept
 
-    target, alpha = proposal, jnp.ones_like(old.longest)
+    missed, failed = is_land & ~accept, is_tested & ~accept
+    n_known = jnp.minimum(old.n_known + jnp.where(missed, -1, ~failed), MEMORY)
+    trail, target, reach = state.trail, proposal, jnp.zeros_like(old.longest)
     constraints = None if model.hard else model.constraints_of(proposal)
-    if constraints is not None:
-        target, alpha = lax.cond(
-            is_plain & ~is_first,
-            lambda: _like(
-                (target, alpha),
-                extrapolate(constraints, (state.params, state.probe, proposal), old.longest),
-            ),
-            lambda: (target, alpha),
+    if constraints is not None and trail.size:
+        still, taken = (trail, target, reach), (state.probe, proposal)
+        trail, target, reach = lax.switch(
+            jnp.where(missed, 2, jnp.isfinite(settings.least_jump) & settings.checked & ~failed),
+            [
+                lambda: still,
+                lambda: _like(
+                    still, extrapolate(constraints, taken, still[0], n_known, old.longest)
+                ),
+                lambda: (forget_newest(still[0]), *still[1:]),
+            ],
         )
-    jump = accept & is_plain & ~is_first & (alpha > settings.least_jump)
-    missed = is_land & ~accept
-    # A failed jump shortens the next; one that was cut short lengthens it.
-    longest = jnp.where(missed, jnp.maximum(old.longest / _JUMP_GROWTH**2, 2), old.longest)
-    longest = jnp.where(jump & (alpha > longest), longest * _JUMP_GROWTH, longest)
+    jump = accept & (reach > settings.least_jump) & jnp.isfinite(reach)
+    # Each jump lets the next be longer, unless it misses.
+    longest = jnp.where(
+        jump, jnp.minimum(jnp.maximum(reach, _FIRST_JUMP), old.longest) * _JUMP_GROWTH, old.longest
+    )
+    longest = jnp.where(missed, jnp.maximum(longest / _JUMP_GROWTH**2, 1), longest)
 
     tol = settings.tol * (1 if model.hard else model.temperature)
-    progress, is_near = track(old.progress, level, is_plain, alpha, tol, model.hard)
+    progress, is_near = track(old.progress, level, is_plain, reach, tol, model.hard)
     progress = _choose(is_first, old.progress._replace(best=level.objective), progress)
     is_settled = _all(jnp.equal, state.probe, proposal) | (is_near & ~settings.exhaustive)
     status = judge(fall, allowance, is_finite, is_settled, n_iter >= settings.max_iter)
     status = jnp.where((is_tested | accept) & settings.checked, status, Status.RUNNING.value)
 
-    failed = is_tested & ~accept
     phase = jnp.where(jump, JUMP, jnp.where(is_jump, LAND, PLAIN))
     scalars = Scalars(
         level=_choose(accept, level, old.level),
@@ -209,6 +220,7 @@ def update(
         phase=jnp.where(failed, old.phase, phase),
         n_iter=n_iter,
         n_passes=old.n_passes + n_passes,
+        n_known=n_known,
         longest=longest,
         rejected=level.objective,
         measured=old.measured,
@@ -218,6 +230,7 @@ def update(
         params=_choose(accept, state.probe, state.params),
         probe=_choose(failed, state.probe, probe),
         fallback=_choose(accept, proposal, state.fallback),
+        trail=trail,
         packed=jnp.stack([jnp.asarray(a, wide()) for a in jax.tree.leaves(scalars)]),
     )
 

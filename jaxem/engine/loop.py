@@ -21,10 +21,10 @@ from jaxem.engine.iteration import State, begin, step
 from jaxem.engine.reduction import TracedPasses
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Settings, Status
 
-DEFAULT_TOL = 1e-8
+DEFAULT_TOL = 1e-9
 
-# "auto" jumps only where an EM step closes less than half of the distance that is left.
-_LEAST_JUMP = {"auto": 2.0, "em": np.inf, "squarem": 1.0}
+# "auto" jumps only where that should gain at least half an EM step.
+_LEAST_JUMP = {"auto": 0.5, "em": np.inf, "squarem": 0.0}
 
 
 class Result(NamedTuple):

@@ -28,7 +28,7 @@ class Settings(NamedTuple):
         tol: The gain per unit of weight that may be left when the iteration stops.
         exhaustive: Whether to go on regardless, for as long as θ changes.
         max_iter: The most iterations to accept.
-        least_jump: The shortest SQUAREM step worth taking; infinite for plain EM.
+        least_jump: The shortest jump worth taking, in EM steps; infinite for plain EM.
         checked: False only while M-steps turn labels into a start.
     """
 
@@ -94,7 +94,7 @@ def track(
     else:
         left = gain * jnp.where(is_plain, slowness, 1)
         is_calm = (left <= tol * level.weight) | (gain <= level.noise)
-        patience = jnp.where(pace < 3, 2, 6)
+        patience = jnp.where(pace < 3, 2, 3)
     calm = jnp.where(is_calm, progress.calm + 1, 0)
     best = jnp.maximum(progress.best, level.objective)
     return Progress(best, jnp.where(is_plain, gain, progress.gain), pace, calm), calm >= patience

@@ -20,7 +20,7 @@ ROUND = 16
 # The share of a round that takes each stage, and the steps in it.
 _STAGES = ((1, 12), (1 / 4, 36), (1 / 16, 100))
 STEPS_PER_START = 2 + sum(share * steps for share, steps in _STAGES)
-_FINALISTS = 3
+_FINALISTS, _KEPT = 3, 6
 _PATIENCE = 8
 
 
@@ -91,7 +91,8 @@ class Contest:
             leaders = self.best(paths, int(np.ceil(share * len(starts))))
             paths = [path for path in paths if path not in leaders]
             paths += self._each(lambda path, n=n_steps: self.advance(path, n), leaders)
-        self.paths += paths
+        self.paths = self.best(self.paths + paths, _KEPT)
+        self._flaws = {path: self.flaws(path) for path in self.paths}
         return short
 
     def explore(

@@ -51,7 +51,7 @@ def fit(
         init: The only start: parameters, an earlier fit, one label per row, or K×D centres.
         n_init: The number of starts. By default it adapts to the data and to what they find.
         seed: Anything that `numpy.random.default_rng` takes. The same seed gives the same fit.
-        tol: The gain in the objective, per unit of weight, that may be left. By default 1e-8, and
+        tol: The gain in the objective, per unit of weight, that may be left. By default 1e-9, and
             hard EM runs until no label changes. With 0, only θ standing still stops the fit early.
         max_iter: The most iterations for any one start.
         algorithm: "em", "squarem", or "auto", which is SQUAREM wherever EM is slow.

@@ -104,8 +104,7 @@ class Job:
         start = Start(rough.params(path))
         final = self._contest(self.data, start)
         if self.model.n_components > 1:
-            evidence = final.driver.rows(modes, path.state.params)[1]
-            chances = subsample.importance(self.data, evidence)
+            chances = subsample.importance(self.data, *final.driver.rows(modes, path.state.params))
             sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
             first = self.model.first_start(sample, self.rng)
             contest = self._explore(sample, first, n_init, effort, [start])

@@ -18,20 +18,20 @@ def uniform(data: Dataset, size: int, rng: np.random.Generator) -> Dataset:
     return data.take(rows, weights * (len(data) / size))
 
 
-def importance(data: Dataset, log_evidence: np.ndarray) -> np.ndarray:
-    """Chances that go half by weight, and half by how badly a rough fit explains the row.
+def importance(data: Dataset, labels: np.ndarray, log_evidence: np.ndarray) -> np.ndarray:
+    """Chances by weight, by how badly a rough fit explains the row, and evenly by its component.
 
-    A small, distant group is then in the sample whole, though a uniform one would miss it.
+    A small, distant group is then in the sample whole, whether or not the rough fit found it.
     """
     usual, low = np.quantile(np.nan_to_num(log_evidence[:: len(data) // 4096 + 1]), [0.5, 0.1])
     # Capped, so that one wild outlier cannot use up the share of all the others.
-    surprise = np.fmin(np.maximum((usual - log_evidence) / ((usual - low) or 1), 0), 100)
-    surprise *= surprise
-    if data.weights is None:
-        chances = surprise / (surprise.sum() or 1) + 1 / len(data)
-    else:
-        surprise = surprise * data.weights
-        chances = surprise / (surprise.sum() or 1) + data.weights / data.total_weight
+    chances = np.fmin(np.maximum((usual - log_evidence) / ((usual - low) or 1), 0), 100)
+    chances *= chances
+    chances /= (chances.sum() if data.weights is None else chances @ data.weights) or 1
+    sizes = np.maximum(np.bincount(labels, data.weights), 1e-9 * data.total_weight)
+    chances += (0.5 / data.total_weight + 0.5 / len(sizes) / sizes).astype(chances.dtype)[labels]
+    if data.weights is not None:
+        chances *= data.weights
     if data.labels is not None and (is_known := data.labels >= 0).any():
         chances += is_known / is_known.sum()
     return chances
