@@ -286,7 +286,7 @@ def conform(given: Any, template: Params) -> Params:
 
     def one(path: Any, expected: Any, value: Any) -> np.ndarray:
         value, name = (
-            np.asarray(value, np.result_type(expected, np.float32)),
+            np.asarray(value, np.result_type(np.asarray(expected), np.float32)),
             jax.tree_util.keystr(path),
         )
         if value.squeeze().shape != np.squeeze(expected).shape:

@@ -192,7 +192,10 @@ class KMeans(Mixture):
         return self.start_from_centres(means + data.summary.centre, data)
 
     def start_from_centres(self, centres: np.ndarray, data: Dataset) -> Start:
-        """The centres themselves."""
+        """The centres themselves, except where they are fixed."""
+        if self.fixed:
+            held = spread_out(self.fixed["mean"], centres.shape)
+            centres = np.where(np.isnan(held), centres, held)
         return Start(self.placeholder(data.summary) | {"mean": centres})
 
     def project(self, params: Params) -> Params:
