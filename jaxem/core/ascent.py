@@ -4,7 +4,10 @@ Each component takes a Newton step on its Qₖ, which a further pass shortens un
 fallen. One such step per iteration converges at EM's own rate (Lange, 1995).
 """
 
+import functools
+import operator
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -70,6 +73,46 @@ class Climb(Search):
     def advance(self, model: Any, stats: Any) -> Self:
         """The ascent's."""
         return self.replace(ascent=self.ascent.advance(stats))
+
+
+def together(whole: Any, steps: Sequence[Params | Ascent]) -> Params | Ascent:
+    """The M-steps of terms of Q that have no parameter in common, as one.
+
+    `whole.view(i, batch, r)` is what term `i` sees, and `whole.named(i, θ)` is its part of θ.
+    """
+    exact: dict[str, Any] = {}
+    for i, step in enumerate(steps):
+        if not isinstance(step, Ascent):
+            exact |= whole.named(i, step)
+    ascents = {i: step for i, step in enumerate(steps) if isinstance(step, Ascent)}
+    return _Together(whole, exact, ascents) if ascents else exact
+
+
+class _Together(Ascent):
+    def __init__(self, whole: Any, exact: Params, ascents: dict[int, Ascent]) -> None:
+        self.whole, self.exact, self.ascents = whole, exact or None, ascents
+
+    @property
+    def params(self) -> Params:
+        return self._merged(lambda ascent: ascent.params)
+
+    @property
+    def unchecked(self) -> Params:
+        return self._merged(lambda ascent: ascent.unchecked)
+
+    @property
+    def done(self) -> Any:
+        return functools.reduce(operator.and_, (ascent.done for ascent in self.ascents.values()))
+
+    def statistics(self, batch: Batch, r: Responsibilities) -> Any:
+        return {i: a.statistics(*self.whole.view(i, batch, r)) for i, a in self.ascents.items()}
+
+    def advance(self, stats: Any) -> Self:
+        return self.replace(ascents={i: a.advance(stats[i]) for i, a in self.ascents.items()})
+
+    def _merged(self, get: Callable[[Ascent], Params]) -> Params:
+        each = (self.whole.named(i, get(ascent)) for i, ascent in self.ascents.items())
+        return functools.reduce(operator.or_, each, self.exact or {})
 
 
 class Newton(Ascent):

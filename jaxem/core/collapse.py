@@ -31,7 +31,7 @@ def spikes(family: Any, params: Params, rows: np.ndarray, data: Dataset) -> dict
         row = order[min(np.cumsum(weights[order]).searchsorted(rows[k] / 2), len(x) - 1)]
         if not own[row] > 1e-3:
             continue
-        nudge = data.summary.spread * (1e-2 if rows[k] < _FEW else 1e-4)
+        nudge = data.summary.spread * (1e-2 if rows[k] < _FEW else 4e-4)
         nudge = np.diag(nudge + 4 * np.finfo(data.dtype).eps * np.abs(np.nan_to_num(x[row])))
         near = _log_probs(family, params, x[row] + np.vstack([nudge, -nudge]), data)[:, k]
         drop = own[row] - np.fmax(*near.reshape(2, -1))

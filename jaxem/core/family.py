@@ -1,7 +1,7 @@
 """The distribution of one component of a mixture."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxem.core import guess as guesses
+from jaxem.core import guess as guessing
 from jaxem.core.ascent import Ascent, Newton
 from jaxem.core.batch import Batch
 from jaxem.core.chart import Chart, Slope
 from jaxem.core.collapse import spikes
-from jaxem.core.constraints import Constraint, shared
+from jaxem.core.constraints import Constraint, count_free, real, shared
 from jaxem.core.data import Dataset
-from jaxem.core.fixed import Fixed, count_fixed, keep_where, overlay
+from jaxem.core.fixed import Fixed, count_fixed, keep_where, overlay, spread_out
 from jaxem.core.model import Params
 from jaxem.core.module import Module
 from jaxem.core.optimiser import Optimiser
@@ -52,6 +52,7 @@ class Family(Module):
         handles_missing: Whether NaN cells are allowed.
         shared: The names of the parameters that have one value for all components.
         optimizer: An optax optimiser for the numerical M-step, or None for Newton's method.
+        is_exchangeable: Whether all components have the same form, unlike those of a `Union`.
     """
 
     constraints: Any
@@ -59,6 +60,7 @@ class Family(Module):
     handles_missing: Any = False
     shared: tuple[str, ...] = ()
     optimizer: Any = None
+    is_exchangeable = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -100,13 +102,14 @@ class Family(Module):
     def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
         """log p(x | θₖ) for each row and component."""
         each_row = jax.vmap(self.log_prob, (None, 0))
-        values = jax.vmap(each_row, (0, None))(cast_floats(params, batch.dtype), batch.x)
+        each = jax.vmap(each_row, (0, None), axis_size=None if params else 1)
+        values = each(cast_floats(params, batch.dtype), batch.x)
         if values.ndim != 2:
             raise TypeError(
                 f"{type(self).__name__}.log_prob must return one number for a row, not shape "
                 f"{values.shape[2:]}; end it with .sum()"
             )
-        return values.T
+        return values.T.astype(batch.dtype)
 
     def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
         """Each component's `Moments` over one batch."""
@@ -149,7 +152,7 @@ class Family(Module):
 
     def is_exact(self, fixed: Fixed) -> bool:
         """Whether the M-step is `m_steps`, which knows nothing of shared parameters."""
-        return not self.shared and self.is_closed_form(fixed)
+        return not self.constraints or (not self.shared and self.is_closed_form(fixed))
 
     def gather(self, params: Params, batch: Batch, q: Assignment, fixed: Fixed) -> Moments:
         """What the M-step needs from one batch: moments, or else the slope of Q."""
@@ -168,15 +171,32 @@ class Family(Module):
 
     # Starts
 
+    def initials(self, summary: Summary, n_components: int) -> Params:
+        """Equal components, for an M-step from labels to tell apart."""
+        one = self.initial(summary)
+        return {name: _as_array(a)[None].repeat(n_components, axis=0) for name, a in one.items()}
+
+    def partitions(
+        self, data: Dataset, n_components: int, draw: Callable[..., Any], rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Labels to start from, given `draw(data, k)`, which partitions rows by distance."""
+        return draw(data, n_components)
+
     def guess(self, params: Params, batch: Batch, fixed: Fixed) -> Params:
         """One component's θ near the best for a weighted batch, for M-steps to refine."""
-        return guesses.guess(self, params, batch, fixed)
+        return guessing.guess(self, params, batch, fixed)
 
     def start(self, params: Params, data: Dataset, labels: np.ndarray, fixed: Fixed) -> Params:
         """The θ from which the M-step from labels begins, given equal components."""
         if self.is_exact(fixed):
             return params
-        return self.tied(guesses.guess_from_labels(self, params, data, labels, fixed))
+        return self.tied(guessing.guess_from_labels(self, params, data, labels, fixed))
+
+    def guesses(self, key: Any, params: Params, batch: Batch, r: Array, fixed: Fixed) -> Params:
+        """The same from weighted responsibilities, in a form that can be traced."""
+        if self.is_exact(fixed):
+            return params
+        return self.tied(guessing.guess_traced(key, self, params, batch, r, fixed))
 
     def tied(self, params: Params) -> Params:
         """θ with each shared parameter at its average over the components."""
@@ -186,7 +206,7 @@ class Family(Module):
     def loosened(self, params: Params, fixed: Fixed) -> Params:
         """θ moved off any boundary on which a hard partition left it, and which EM cannot leave."""
         kinds = {name: kind for name, kind in self.constraints.items() if name not in fixed}
-        return params | {name: guesses.inside(kind, params[name]) for name, kind in kinds.items()}
+        return params | {name: guessing.inside(kind, params[name]) for name, kind in kinds.items()}
 
     # As in LatentVariableModel, for all components
 
@@ -202,6 +222,23 @@ class Family(Module):
 
     def check_fixed(self, params: Params, fixed: Fixed) -> None:
         """Raise a ValueError for fixed values that the M-step cannot honour."""
+
+    def check_shared(self, params: Params, fixed: Fixed) -> None:
+        """Raise a ValueError if the numerical M-step cannot share these parameters."""
+        if both := sorted(fixed.keys() & set(self.shared)):
+            raise ValueError(f"{both} cannot be both fixed and shared; fix one value for all")
+        if self.shared and self.replace(shared=())._has_ties(params):
+            raise ValueError(
+                f"{self!r} already ties its parameters together, so it cannot share "
+                f"{list(self.shared)} too; choose a form in which each component is free"
+            )
+
+    def _has_ties(self, params: Params) -> bool:
+        """Whether there are fewer parameters than the constraints show, as in a tied Σ."""
+        first = {name: value[:1] for name, value in params.items()}
+        if all(kind.is_elementwise for kind in self.constraints.values()):
+            return self.n_params(params, {}) != Family.n_params(self, params, {})
+        return self.n_params(params, {}) < len(params[min(params)]) * self.n_params(first, {})
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
         """The family with its floors and priors scaled to the data."""
@@ -230,9 +267,31 @@ class Family(Module):
             for name, c in self.constraints_of(params).items()
         )
 
+    def n_free(self, params: Params, fixed: Fixed) -> int:
+        """`n_params` with each shared parameter counted once, even if a subclass overrides that."""
+        plain = self.replace(shared=())
+        repeats = count_free(plain.constraints_of(params), dict(params))
+        repeats -= count_free(self.constraints_of(params), dict(params))
+        return plain.n_params(params, fixed) - repeats
+
     def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
         """How each degenerate component has collapsed, given the number of rows in each."""
         return spikes(self, params, rows, data)
+
+    def flaws_unless_fixed(
+        self, params: Params, rows: np.ndarray, data: Dataset, fixed: Fixed
+    ) -> dict[int, str]:
+        """`flaws`, except in a component whose scale the user has chosen."""
+        is_held = np.zeros(len(rows), bool)
+        for name, value in fixed.items():
+            if not isinstance(self.constraints[name], real):
+                is_free = np.isnan(spread_out(value, params[name].shape))
+                is_held |= ~is_free.reshape(len(rows), -1).any(axis=1)
+        return {k: how for k, how in self.flaws(params, rows, data).items() if not is_held[k]}
+
+    def describe(self, params: Params) -> dict[str, Any]:
+        """The parameters worth printing, in the order of the constraints."""
+        return {name: params[name] for name in self.constraints}
 
     def notes(self, data: Dataset) -> list[str]:
         """What a user should know about the data, as this family sees it."""
@@ -254,10 +313,10 @@ def configured(family: Any, shared: Sequence[str] | str, optimizer: Any) -> Fami
         raise TypeError(f"family must be an instance of a Family, such as Gaussian(): {family!r}")
     kinds = getattr(family, "constraints", None)
     is_valid = isinstance(kinds, Mapping) and all(isinstance(c, Constraint) for c in kinds.values())
-    if not is_valid or "weights" in family.constraints:
+    if not is_valid or {"weights", "gate"} & family.constraints.keys():
         raise TypeError(
             f"{type(family).__name__}.constraints must be a dictionary from each parameter's "
-            "name (other than 'weights') to its constraint, such as positive()"
+            "name (other than 'weights' and 'gate') to its constraint, such as positive()"
         )
     if optimizer is not None:
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
@@ -269,16 +328,8 @@ def configured(family: Any, shared: Sequence[str] | str, optimizer: Any) -> Fami
     return family.replace(shared=tuple(sorted(names))) if names else family
 
 
-def check_shared(family: Family, params: Params, fixed: Fixed) -> None:
-    """Raise a ValueError if the numerical M-step cannot share these parameters."""
-    if both := sorted(fixed.keys() & set(family.shared)):
-        raise ValueError(f"{both} cannot be both fixed and shared; fix one value for all")
-    plain = family.replace(shared=())
-    if family.shared and plain.n_params(params, {}) != Family.n_params(plain, params, {}):
-        raise ValueError(
-            f"{family!r} already ties its parameters together, so it cannot share "
-            f"{list(family.shared)} too; choose a form in which each component is free"
-        )
+def _as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value, float)
 
 
 _PLURALS = {

@@ -51,19 +51,19 @@ def guess_from_labels(
 
 
 def guess_traced(
-    key: PRNGKeyArray, family: Any, params: Params, batch: Batch, probs: Array, fixed: Fixed
+    key: PRNGKeyArray, family: Any, params: Params, batch: Batch, r: Array, fixed: Fixed
 ) -> Params:
     """The same from each component's responsibilities, in a form that can be traced."""
     fixed = {name: spread_out(value, params[name].shape) for name, value in fixed.items()}
 
     def one(own: tuple[Params, Fixed, Array]) -> Params:
-        r = own[2] * batch.weights
-        rows = jax.random.choice(key, len(r), (ROWS,), p=r / r.sum())
-        weights = jnp.full(ROWS, r.sum() / ROWS, wide())
+        total = own[2].sum()
+        rows = jax.random.choice(key, len(own[2]), (ROWS,), p=own[2] / total)
+        weights = jnp.full(ROWS, total / ROWS, wide())
         sample = Batch(batch.x[rows].astype(wide()), 0 * batch.origin, weights, rows)
         return family.guess(own[0], sample.replace(missing=batch.missing), own[1])
 
-    return jax.lax.map(one, (params, fixed, probs))
+    return jax.lax.map(one, (params, fixed, r))
 
 
 def _some_rows(data: Dataset, rows: np.ndarray, size: int) -> Batch:
@@ -108,7 +108,7 @@ def guess(family: Any, params: Params, batch: Batch, fixed: Fixed) -> Params:
         return jnp.where(jnp.isfinite(total), total / rows.weights.sum(), -jnp.inf)
 
     x, weights, index = (a[:_ROWS_FOR_GRID] for a in (batch.centred, batch.weights, batch.index))
-    is_real = np.array([isinstance(kinds[name], constraints.real) for name in options])
+    is_real = np.array([_may_be_signed(kinds[name]) for name in options])
     score = scores(grid, batch.replace(centred=x, weights=weights, index=index))
     chosen = _promising(score, choices[:, is_real])
     climbers = jax.tree.map(lambda a: a[chosen], grid)
@@ -139,6 +139,11 @@ def _options(kind: constraints.Constraint, given: Array, summary: Summary) -> Ar
     elif isinstance(kind, constraints.unit_interval):
         values = [jnp.clip(mean, 0.02, 0.98)]
     return jnp.stack([jnp.broadcast_to(a, shape).astype(given.dtype) for a in (given, *values)])
+
+
+def _may_be_signed(kind: constraints.Constraint) -> bool:
+    unsigned = constraints.positive | constraints.unit_interval
+    return kind.is_elementwise and not isinstance(kind, unsigned)
 
 
 def _combinations(sizes: list[int]) -> np.ndarray:

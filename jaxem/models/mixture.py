@@ -12,11 +12,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxem.core.arguments import number, one_of, whole_number
 from jaxem.core.ascent import Ascent, Climb
 from jaxem.core.batch import Batch
-from jaxem.core.constraints import check, count_free, real, simplex
+from jaxem.core.constraints import check, simplex
 from jaxem.core.data import Dataset
-from jaxem.core.family import Family, Moments, check_shared, configured
+from jaxem.core.family import Family, Moments, configured
 from jaxem.core.fixed import Fixed, check_fixed, count_fixed, spread_out
-from jaxem.core.guess import guess_traced
 from jaxem.core.linalg import squared_distances
 from jaxem.core.model import LatentVariableModel, Params, Search, Start, conform
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
@@ -33,7 +32,7 @@ class Mixture(LatentVariableModel):
 
     Args:
         family: The distribution of a component.
-        n_components: K.
+        n_components: K. A `Union` knows its own.
         temperature: T in q ∝ p(x, z)^(1/T). 1 is EM and 0 is hard EM.
         concentration: A symmetric Dirichlet prior on the weights; 1 is flat.
         fixed: Parameters to hold at given values, by name. NaN leaves an entry free.
@@ -48,7 +47,7 @@ class Mixture(LatentVariableModel):
     def __init__(
         self,
         family: Family,
-        n_components: int,
+        n_components: int | None = None,
         *,
         temperature: float = 1.0,
         concentration: float = 1.0,
@@ -58,7 +57,12 @@ class Mixture(LatentVariableModel):
         seeding: str = "varied",
     ) -> None:
         self.family = configured(family, shared, optimizer)
-        self.n_components = whole_number("the number of components", n_components)
+        own = None if family.is_exchangeable else vars(family)["n_components"]
+        if own and n_components not in (None, own):
+            raise ValueError(f"{family!r} has {own} components, not {n_components}")
+        if not (own or family.constraints):
+            raise ValueError(f"{family!r} has no parameters; put it in a Union with other families")
+        self.n_components = whole_number("the number of components", own or n_components)
         self.temperature, self.hard = _temperature(temperature)
         self.concentration = number("concentration", concentration, 1)
         self.fixed = {
@@ -152,15 +156,16 @@ class Mixture(LatentVariableModel):
         rows = jax.random.choice(key, len(points), (self.n_components,), replace=False, p=chances)
         q = PointMass.at_best(-squared_distances(points, points[rows]).astype(batch.dtype))
         params = model.project(cast_floats(model.placeholder(summary), wide()))
-        if not model.family.is_exact(fixed := self._fixed_in_family):
-            guessed = guess_traced(key, model.family, components(params), batch, q.probs.T, fixed)
-            return model.project({"weights": q.probs.T @ batch.weights + 1, **guessed})
-        return model.m_step(params, model.statistics(params, batch, q))
+        r, fixed = q.probs.T * batch.weights[None], self._fixed_in_family
+        if not model.family.is_exact(fixed):
+            params |= model.family.guesses(key, components(params), batch, r, fixed)
+        new = model.maximise(params, model.statistics(params, batch, q))
+        return new.params if isinstance(new, Search) else new
 
     def placeholder(self, summary: Summary) -> Params:
         """Equal components, for an M-step from labels to tell apart."""
-        one = {"weights": np.array(1 / self.n_components), **self.family.initial(summary)}
-        return jax.tree.map(lambda a: a[None].repeat(self.n_components, axis=0), one)
+        k = self.n_components
+        return {"weights": np.full(k, 1 / k), **self.family.initials(summary, k)}
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
         """Among varied seedings, the hierarchical one, unless there are too many components."""
@@ -172,23 +177,28 @@ class Mixture(LatentVariableModel):
         """Starts from varied partitions of the rows."""
         if type(self).init is not Mixture.init:
             return super().starts(data, rng, n)
-        found = seedings.partitions(data, self.n_components, n, rng, self.seeding, self.spaces)
+
+        def draw(rows: Dataset, k: int) -> list[np.ndarray]:
+            return seedings.partitions(rows, k, n, rng, self.seeding, self.spaces)
+
+        found = self.family.partitions(data, self.n_components, draw, rng)
         return self._starts_from(found, data, rng)
 
     def neighbours(
         self, data: Dataset, rng: np.random.Generator, n: int, labels: np.ndarray
     ) -> Sequence[Start]:
         """Starts that each move one component of the best fit so far."""
-        if type(self).init is not Mixture.init or self.seeding != "varied":
+        is_seeded = type(self).init is Mixture.init and self.seeding == "varied"
+        if not (is_seeded and self.family.is_exchangeable):
             return []
         space = str(rng.choice(self.spaces[:2]))
         found = seedings.neighbours(data, labels, self.n_components, n, rng, space)
         return self._starts_from(found, data, rng)
 
     def _starts_from(self, found: Any, data: Dataset, rng: np.random.Generator) -> list[Start]:
-        if self.fixed:  # Components are then not interchangeable.
+        if self.fixed and self.family.is_exchangeable:  # Components are then not interchangeable.
             found = [rng.permutation(self.n_components)[labels] for labels in found]
-        if data.labels is not None:
+        if data.labels is not None and self.family.is_exchangeable:
             found = [seedings.align(labels, data.labels, self.n_components) for labels in found]
         return [self.start_from_labels(labels, data) for labels in found]
 
@@ -238,7 +248,7 @@ class Mixture(LatentVariableModel):
         """Unused components have weight 0, which only a prior or a fixed value would notice."""
         if self.fixed or self.scored_apart or self.family.has_prior or self.concentration != 1:
             return None
-        if not self.family.is_exact({}):  # A start costs too much to spend on idle components.
+        if not (self.family.is_exact({}) and self.family.is_exchangeable):
             return None
         alike = [peer for peer in peers if isinstance(peer, type(self))]
         family = self.family.widened([peer.family for peer in alike])
@@ -275,8 +285,9 @@ class Mixture(LatentVariableModel):
                 "ask for fewer"
             )
         if self.fixed or self.family.shared:
-            params = self.adapt(data.summary).placeholder(data.summary)
-            check_shared(self.family, components(params), self.fixed)
+            model = self.adapt(data.summary)
+            params = model.placeholder(data.summary)
+            model.family.check_shared(components(params), self._fixed_in_family)
             check_fixed(self.fixed, self.constraints_of(params), params)
             self.family.check_fixed(components(params), self._fixed_in_family)
 
@@ -304,26 +315,18 @@ class Mixture(LatentVariableModel):
     def n_params(self, params: Params) -> int:
         """K - 1 weights and the family's parameters, less those that are fixed."""
         n_held = count_fixed(simplex(), params["weights"], self.fixed.get("weights"))
-        own, family = components(params), self.family.replace(shared=())
-        in_family = family.n_params(own, self._fixed_in_family)
-        if self.family.shared:
-            in_family -= count_free(family.constraints_of(own), own)
-            in_family += count_free(self.family.constraints_of(own), own)
+        in_family = self.family.n_free(components(params), self._fixed_in_family)
         return self.n_components - 1 - n_held + in_family
 
     def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
         """Components that are empty, or that the family finds to have collapsed."""
         share = np.asarray(params["weights"]) * max(data.total_weight, len(data))
         rows = share if rows is None else rows[: len(share)]
-        found = self.family.flaws(components(params), rows, data)
-        found |= {int(k): "is empty" for k in np.flatnonzero(share < 1e-3)}
-        is_held = np.zeros(self.n_components, bool)
-        for name, value in self._fixed_in_family.items():
-            if not isinstance(self.family.constraints[name], real):
-                is_held |= ~np.isnan(spread_out(value, params[name].shape)).reshape(
-                    len(rows), -1
-                ).any(1)
-        return [f"component {k} {how}" for k, how in sorted(found.items()) if not is_held[k]]
+        fixed = self._fixed_in_family
+        found = self.family.flaws_unless_fixed(components(params), rows, data, fixed)
+        is_wanted = np.isnan(spread_out(self.fixed.get("weights", np.array(np.nan)), share.shape))
+        found |= {int(k): "is empty" for k in np.flatnonzero((share < 1e-3) & is_wanted)}
+        return [f"component {k} {how}" for k, how in sorted(found.items())]
 
     def notes(self, data: Dataset) -> list[str]:
         """The family's."""
@@ -331,7 +334,7 @@ class Mixture(LatentVariableModel):
 
     def describe(self, params: Params) -> dict[str, np.ndarray]:
         """The weights, then the family's parameters in the order of its constraints."""
-        return {name: params[name] for name in self.constraints_of(params)}
+        return {"weights": params["weights"], **self.family.describe(components(params))}
 
     def sample(self, key: PRNGKeyArray, params: Params, n: int) -> Float[Array, "row column"]:
         """A component for each row, then a row from it."""
@@ -358,7 +361,7 @@ class Mixture(LatentVariableModel):
 
 def components(params: Params) -> Params:
     """The family's share of a mixture's parameters."""
-    return {name: value for name, value in params.items() if name != "weights"}
+    return {name: value for name, value in params.items() if name not in ("weights", "gate")}
 
 
 def _temperature(value: Any) -> tuple[Any, bool]:
