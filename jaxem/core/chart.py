@@ -18,6 +18,8 @@ from jaxem.core.constraints import from_free, to_free
 from jaxem.core.fixed import Fixed, overlay, spread_out
 from jaxem.core.model import Params
 from jaxem.core.module import Module
+from jaxem.core.precision import cast_floats
+from jaxem.core.separable import is_separable
 
 Responsibilities = Float[Array, "component row"]
 Change = Float[Array, "component free"]
@@ -118,7 +120,11 @@ class Chart(Module):
         terms = self.terms(self.origin, batch, r)
         magnitude = jnp.abs(terms).sum(axis=1)
         rule = _second_order if second_order else _first_order
-        derivatives = self._each(rule, self.zero, batch, r)
+        one = {name: value[0] for name, value in self.origin.items()}
+        if second_order and is_separable(self.family, one, batch.x[0]):
+            derivatives = self._by_cell(batch, r)
+        else:
+            derivatives = self._each(rule, self.zero, batch, r)
         return Slope(
             terms.sum(axis=1), magnitude, jnp.finfo(batch.dtype).eps * magnitude, *derivatives
         )
@@ -159,6 +165,30 @@ class Chart(Module):
             return jax.tree.map(lambda a: jnp.where(r.sum() > 0, a, 0), found)
 
         return jax.vmap(one)(self.origin, self.fixed, change, r)
+
+    def _by_cell(self, batch: Batch, r: Responsibilities) -> tuple[Array, Array, Array]:
+        """The same derivatives for a separable density: one product moves every column at once."""
+        names, n_columns = sorted(self.origin), batch.centred.shape[1]
+        zero = jnp.zeros((len(names), n_columns), self.zero.dtype)
+
+        def one(origin: Params, fixed: Fixed, r: Array) -> tuple[Array, Array, Array]:
+            def log_prob(change: list[Array], x: Array) -> Array:
+                params = self._move(origin, fixed, jnp.concatenate(change))
+                return self.family.log_prob(cast_floats(params, batch.dtype), x)
+
+            def scores(change: Array) -> list[Array]:
+                return jax.vmap(jax.grad(log_prob), (None, 1), 1)(list(change), batch.x.T)
+
+            def total(terms: list[Array]) -> Array:
+                return jnp.stack([jnp.where(r[None] > 0, t, 0) @ r.astype(t.dtype) for t in terms])
+
+            found, along = jax.linearize(scores, zero)
+            blocks = jnp.stack([total(along(zero.at[i].set(1))) for i in range(len(names))])
+            hessian = jnp.einsum("abi,ij->aibj", blocks, jnp.eye(n_columns, dtype=zero.dtype))
+            information = total([score**2 for score in found])
+            return total(found).ravel(), information.ravel(), hessian.reshape(zero.size, -1)
+
+        return jax.vmap(one)(self.origin, self.fixed, r)
 
 
 def _second_order(log_probs: Any, change: Array, batch: Batch, r: Array) -> tuple[Array, ...]:
