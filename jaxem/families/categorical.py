@@ -91,6 +91,10 @@ class Categorical(Family):
         is_free = np.isnan(spread_out(np.asarray(fixed.get("probs", np.nan)), shape))[:, 0, 0]
         return int(is_free.sum() * (self._exists(shape[1]).sum() - shape[1]))
 
+    def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
+        """None: a probability mass is bounded, so it gains nothing by collapsing."""
+        return {}
+
     def validate(self, data: Dataset) -> None:
         """Every observed cell must be one of its column's codes."""
         check_length("n_categories", self.n_categories, data)

@@ -106,6 +106,10 @@ class Columnwise(Family):
         """Every observed cell must be in the support."""
         self.support.check(self, data)
 
+    def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
+        """None for a probability mass, which is bounded. A density overrides this."""
+        return {}
+
     def _filled(self, x: Array) -> tuple[Array, Array]:
         seen = ~jnp.isnan(x)
         return jnp.where(seen, x, self.support.member).astype(wide()), seen

@@ -77,14 +77,21 @@ class LinearRegression(Regression):
         change = jnp.einsum("kij,kj->ki", vectors, along)
         # Where the new line fits far better than the old, this difference is only rounding.
         left = jnp.maximum(squares - (change * cross).sum(axis=1), 16 * resolution() * squares)
-        variance = jnp.maximum(left / jnp.where(seen > 0, seen, 1), self._floor**2)
+        n = seen
+        if "sigma" in self.shared:
+            left, n = (jnp.broadcast_to(a.sum(), a.shape) for a in (left, seen))
+        sigma = jnp.sqrt(jnp.maximum(left / jnp.where(n > 0, n, 1), self._floor**2))
         change = change if self._frame is None else self._frame.from_free(change)
-        new = {"coefficients": params["coefficients"] + change, "sigma": jnp.sqrt(variance)}
-        return overlay(keep_where(seen == 0, params, new), fixed)
+        new = {"coefficients": params["coefficients"] + change, "sigma": sigma}
+        return overlay(keep_where(n == 0, params, new), fixed)
 
     def is_closed_form(self, fixed: Fixed) -> bool:
         """The best line does not depend on σ."""
         return "coefficients" not in fixed
+
+    def is_exact(self, fixed: Fixed) -> bool:
+        """A shared σ pools the components' residuals."""
+        return set(self.shared) <= {"sigma"} and self.is_closed_form(fixed)
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
         """Take the floor on σ from the response's spread and size."""

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -82,6 +83,10 @@ class Multinomial(Family):
     def width(self, n_columns: int) -> int:
         """The counts are shared among the components."""
         return max(n_columns // 2, 1)
+
+    def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
+        """None: a probability mass is bounded, so it gains nothing by collapsing."""
+        return {}
 
     def validate(self, data: Dataset) -> None:
         """Every cell must be a count, and there must be a choice of columns."""

@@ -139,11 +139,14 @@ class NumPyroFamily(Family):
             (theirs.real_vector, ours.real),
             (theirs.positive, ours.positive),
             (theirs.nonnegative, ours.positive),
+            (theirs.greater_than_eq(0.0), ours.positive),
+            (theirs.independent(theirs.positive, 1), ours.positive),
+            (theirs.open_interval(0.0, 1.0), ours.unit_interval),
             (theirs.unit_interval, ours.unit_interval),
             (theirs.simplex, ours.simplex),
             (theirs.positive_definite, ours.positive_definite),
         )
-        kind = next((kind for known, kind in same if constraint is known), None)
+        kind = next((kind for known, kind in same if repr(constraint) == repr(known)), None)
         return kind(shape) if kind else bijected(constraint, shape)
 
     def distribution(self, params: Params) -> Any:

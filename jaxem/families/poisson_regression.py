@@ -8,6 +8,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxem.core.batch import Batch
+from jaxem.core.data import Dataset
 from jaxem.core.model import Params
 from jaxem.core.summary import Summary
 from jaxem.families.columnwise import resolution
@@ -41,6 +42,10 @@ class PoissonRegression(Regression):
         """The response's own mean."""
         log = np.log if isinstance(summary.mean, np.ndarray) else jnp.log
         return self.flat(summary, log(summary.mean[-1] + 1e-3))
+
+    def flaws(self, params: Params, rows: np.ndarray, data: Dataset) -> dict[int, str]:
+        """None: a probability mass is bounded, so it gains nothing by collapsing."""
+        return {}
 
     def rounding(self, params: Params, weights: Array, batch: Batch) -> Any:
         """log y! cancels, and an error in η is multiplied by y - exp(η), which is about √y."""

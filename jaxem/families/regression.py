@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core.batch import Batch
-from jaxem.core.constraints import Constraint, Values, real
+from jaxem.core.constraints import Values, real
 from jaxem.core.convert import to_matrix
 from jaxem.core.data import Dataset
 from jaxem.core.family import Family
-from jaxem.core.fixed import Fixed
+from jaxem.core.fixed import Fixed, spread_out
 from jaxem.core.linalg import eigh
 from jaxem.core.model import Params, random_key
 from jaxem.core.precision import allow_float64, cast_floats, wide
@@ -24,7 +24,7 @@ from jaxem.families.support import Support
 Responses = Float[Array, "#component row"]
 
 
-class whitened(Constraint):
+class whitened(real):
     """Coefficients whose free coordinates are those of centred and whitened covariates.
 
     Newton's method and SQUAREM then see the same problem at any scale, offset or correlation.
@@ -35,8 +35,6 @@ class whitened(Constraint):
         inverse: Its inverse.
         n_aliased: The number of directions in which the design does not vary.
     """
-
-    is_elementwise = False
 
     def __init__(self, summary: Summary, intercept: bool, unit: Any) -> None:
         is_traced = isinstance(summary.residuals, jax.Array)
@@ -158,8 +156,8 @@ class Regression(Family):
 
     def n_params(self, params: Params, fixed: Fixed) -> int:
         """Aliased coefficients do not count."""
-        is_free = np.isnan(np.asarray(fixed.get("coefficients", np.nan)))
-        n_free = round(is_free.mean() * len(params["coefficients"]))
+        held = np.asarray(fixed.get("coefficients", np.nan))
+        n_free = int(np.isnan(spread_out(held, np.shape(params["coefficients"]))).all(axis=1).sum())
         return super().n_params(params, fixed) - n_free * self._n_aliased
 
     def notes(self, data: Dataset) -> list[str]:

@@ -93,13 +93,20 @@ class StudentT(Family):
             sample += gaussian._square(mean - best)
         sample = jax.vmap(jnp.multiply)(weighted.count / count, sample)
         scale = gaussian._covariances(normal, sample, stats.count, held)
-        df = 2 * gamma_shape(gap / count, FEWEST_DF / 2, MOST_DF / 2)
-        df = jnp.where(stats.count > 0, df, params["df"])
+        n = stats.count
+        if "df" in self.shared:
+            gap, n = (jnp.broadcast_to(a.sum(), a.shape) for a in (gap, n))
+        half = gamma_shape(gap / jnp.where(n > 0, n, 1), FEWEST_DF / 2, MOST_DF / 2)
+        df = jnp.where(n > 0, 2 * half, params["df"])
         return overlay({"mean": mean, "scale": scale, "df": df}, fixed)
 
     def is_closed_form(self, fixed: Fixed) -> bool:
         """Always: `m_steps` honours fixed parameters itself."""
         return True
+
+    def is_exact(self, fixed: Fixed) -> bool:
+        """A shared ν pools the components' statistics."""
+        return set(self.shared) <= {"df"}
 
     def samples(
         self, key: PRNGKeyArray, params: Params, labels: Int[Array, " row"]
