@@ -22,8 +22,8 @@ from jaxem.core.model import Params, Search
 from jaxem.core.module import Module
 
 SHRINK = 0.25
-_MOST_TRIALS = 20
-_TRIALS_WITH_KINKS = 3
+_MOST_TRIALS = 24
+_TRIALS_WITH_KINKS = 9
 _LEAST_GAIN = 0.05
 
 
@@ -168,11 +168,13 @@ class Newton(Ascent):
         passed = (gain >= _LEAST_GAIN * promised - self.rounding) | (gain > 0.01 * abs(self.value))
         passed &= self.is_open & jnp.isfinite(gain) & self.chart.is_finite(trial)
         # A coordinate that rests on a kink must not hold the others back.
-        gives_way = (n_trials == _TRIALS_WITH_KINKS) & self.is_kinked.any(axis=1)
-        is_open = self.is_open & ~passed & (promised > self.rounding)
+        has_hope = promised > self.rounding
+        gives_way = self.is_kinked.any(axis=1) & (~has_hope | (n_trials == _TRIALS_WITH_KINKS))
+        is_open = self.is_open & ~passed & (has_hope | gives_way)
         return self.replace(
             params=keep_where(passed, trial, self.params),
             step=jnp.where(gives_way[:, None], self.smooth_step, self.step * SHRINK),
+            is_kinked=self.is_kinked & ~gives_way[:, None],
             is_open=is_open,
             n_trials=n_trials,
             done=~is_open.any() | (n_trials >= _MOST_TRIALS),

@@ -19,7 +19,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.fixed import Fixed, overlay, spread_out
 from jaxem.core.model import Params
 from jaxem.core.posteriors import Categorical
-from jaxem.core.precision import wide
+from jaxem.core.precision import cast_floats, wide
 from jaxem.core.summary import Summary, summarise_traced
 
 ROWS = 256
@@ -59,8 +59,8 @@ def guess_traced(
     def one(own: tuple[Params, Fixed, Array]) -> Params:
         total = own[2].sum()
         rows = jax.random.choice(key, len(own[2]), (ROWS,), p=own[2] / total)
-        weights = jnp.full(ROWS, total / ROWS, wide())
-        sample = Batch(batch.x[rows].astype(wide()), 0 * batch.origin, weights, rows)
+        weights = jnp.full(ROWS, total / ROWS, batch.dtype)
+        sample = Batch(batch.x[rows], 0 * batch.origin, weights, rows)
         return family.guess(own[0], sample.replace(missing=batch.missing), own[1])
 
     return jax.lax.map(one, (params, fixed, r))
@@ -79,8 +79,8 @@ def _some_rows(data: Dataset, rows: np.ndarray, size: int) -> Batch:
         drawn = ends.searchsorted(rng.random(size - 2) * ends[-1])
         rows = rows[np.r_[extremes, drawn]]
         weights = np.r_[weights[extremes], np.full(size - 2, ends[-1] / size)]
-    x, origin = np.asarray(data.x[rows], wide()), np.zeros(data.n_columns, wide())
-    parts: Any = (x, origin, weights.astype(wide()), rows.astype(np.int32))
+    dtype, origin = min(data.dtype, wide()), np.zeros(data.n_columns, wide())
+    parts: Any = (data.x[rows].astype(dtype), origin, weights.astype(dtype), rows.astype(np.int32))
     return Batch(*parts).replace(missing=data.missing)
 
 
@@ -93,7 +93,7 @@ def _guess(family: Any, params: Params, fixed: Fixed, batch: Batch) -> Params:
 def guess(family: Any, params: Params, batch: Batch, fixed: Fixed) -> Params:
     """One component's θ near the maximum for a weighted batch, or `params` if none is finite."""
     family = family.replace(shared=())
-    summary = summarise_traced(batch.x, batch.weights)
+    summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
     kinds = family.constraints
     options = {name: _options(kinds[name], value, summary) for name, value in params.items()}
     choices = _combinations([len(values) for values in options.values()])
