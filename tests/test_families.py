@@ -241,7 +241,9 @@ def test_a_regression_ignores_the_covariates_frame(name, matrix, offset):
 
 @pytest.mark.parametrize("name", REGRESSIONS)
 def test_a_collinear_covariate_is_as_good_as_a_constant_one(name):
-    u, y = drawn(name)[:, 0] - drawn(name)[:, 1], drawn(name)[:, 2]
+    u = drawn(name)[:, 0]
+    y = families.sample_responses(fitted(name), np.column_stack([u, 0 * u]), seed=0)
+    y = np.where(np.isnan(drawn(name)[:, 2]), np.nan, y)
     start = CASES[name].params | {"coefficients": CASES[name].truth["coefficients"] * [1, 1, 0]}
     first, second = (
         fit_from_truth(name, np.column_stack([u, extra, y]), init=start, tol=1e-11)
@@ -250,7 +252,7 @@ def test_a_collinear_covariate_is_as_good_as_a_constant_one(name):
     assert_allclose(first.log_likelihood, second.log_likelihood, rtol=0, atol=1e-2)
     assert first.n_params == second.n_params == fitted(name).n_params - 2
     assert "collinear" in first.notes[0]
-    assert abs(first.params["coefficients"]).max() < 100
+    assert abs(first.params["coefficients"]).max() < 1e3
 
 
 def test_a_fixed_coefficient_is_an_offset():

@@ -7,6 +7,8 @@ from jaxem.families.categorical import Categorical
 from jaxem.families.exponential import Exponential
 from jaxem.families.gamma import Gamma
 from jaxem.families.gaussian import Gaussian
+from jaxem.families.independent import Independent
+from jaxem.families.known import Constant, Uniform
 from jaxem.families.linear_regression import LinearRegression
 from jaxem.families.log_normal import LogNormal
 from jaxem.families.logistic_regression import LogisticRegression
@@ -16,8 +18,10 @@ from jaxem.families.numpyro import from_numpyro
 from jaxem.families.poisson import Poisson
 from jaxem.families.poisson_regression import PoissonRegression
 from jaxem.families.prior import Prior
+from jaxem.families.product import Product
 from jaxem.families.regression import predict_responses, sample_responses
 from jaxem.families.student_t import StudentT
+from jaxem.families.union import Union
 from jaxem.families.von_mises_fisher import VonMisesFisher
 
 __all__ = [
@@ -25,9 +29,11 @@ __all__ = [
     "Beta",
     "Binomial",
     "Categorical",
+    "Constant",
     "Exponential",
     "Gamma",
     "Gaussian",
+    "Independent",
     "LinearRegression",
     "LogNormal",
     "LogisticRegression",
@@ -36,7 +42,10 @@ __all__ = [
     "Poisson",
     "PoissonRegression",
     "Prior",
+    "Product",
     "StudentT",
+    "Uniform",
+    "Union",
     "VonMisesFisher",
     "from_numpyro",
     "predict_responses",

@@ -38,6 +38,10 @@ class PoissonRegression(Regression):
         """A count."""
         return draw_counts(key, self.mean(eta))
 
+    def link(self, y: np.ndarray) -> np.ndarray:
+        """About log y."""
+        return np.log(y + 0.5)
+
     def initial(self, summary: Summary) -> Params:
         """The response's own mean."""
         log = np.log if isinstance(summary.mean, np.ndarray) else jnp.log

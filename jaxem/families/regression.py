@@ -1,6 +1,7 @@
 """What regressions share. The response is a row's last cell, and its covariates come before it."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -22,6 +23,8 @@ from jaxem.families.columnwise import as_stack, resolution
 from jaxem.families.support import Support
 
 Responses = Float[Array, "#component row"]
+
+_PLANES_TRIED = 6
 
 
 class whitened(real):
@@ -142,6 +145,21 @@ class Regression(Family):
         """Whiten the covariates."""
         return self.replace(_frame=whitened(summary, self.intercept, 1.0))
 
+    def link(self, y: np.ndarray) -> np.ndarray:
+        """Responses on a scale on which a component's lie near a plane."""
+        return y
+
+    def partitions(
+        self, data: Dataset, k: int, draw: Callable[..., list[np.ndarray]], rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Half by clusters and half by planes, since lines that cross are not clusters."""
+        found, summary = draw(data, k), data.summary
+        x = np.asarray(data.x, np.float64)
+        u = (x[:, :-1] - self.intercept * summary.centre[:-1]) / summary.spread[:-1]
+        u, y = np.hstack([np.ones((len(u), int(self.intercept))), u]), self.link(x[:, -1])
+        found[1::2] = [_by_planes(u, y, data.counts, k, rng) for _ in found[1::2]]
+        return found
+
     def flat(self, summary: Summary, level: Any) -> Params:
         """Coefficients with no slope, and with `level` as the intercept if there is one."""
         size = len(summary.centre) - 1 + self.intercept
@@ -183,6 +201,22 @@ class Regression(Family):
                 "row or fill the cell"
             )
         self.support.check(self, data, is_response)
+
+
+def _by_planes(
+    u: np.ndarray, y: np.ndarray, weights: np.ndarray, k: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Each group but the last takes the rows nearest to the best of a few random planes."""
+    labels, left = np.full(len(y), k - 1, np.int32), np.flatnonzero(~np.isnan(y))
+    for group in range(min(k, len(left)) - 1):
+        size = max(1, int(len(left) * rng.uniform(0.3, 1) / (k - group)))
+        chances = weights[left] / weights[left].sum()
+        through = rng.choice(left, (_PLANES_TRIED, u.shape[1]), p=chances)
+        planes = np.linalg.pinv(u[through]) @ y[through][..., None]
+        gaps = abs(y[left] - planes[..., 0] @ u[left].T)
+        order = np.argsort(gaps[np.partition(gaps, size, axis=1)[:, size].argmin()])
+        labels[left[order[:size]]], left = group, left[order[size:]]
+    return labels
 
 
 def predict_responses(fit: Any, covariates: Any) -> np.ndarray:
