@@ -23,12 +23,21 @@ def defaults(gpu):
             rows = {name: {"warm": ms(w), "cold": ms(c)} for name, (c, w, _) in times.items()}
             ours = times["jaxem"][2]
             rows["jaxem"]["objective"] = (ours.objective if kind == "GMM" else -ours.inertia) / n
-            rows["jaxem"]["final passes"] = ours.n_passes
+            if n >= 100_000:
+                rows["jaxem"]["final fit"] = ms(final_fit_seconds(ours, x))
             if "sklearn" in times:
                 rows["sklearn"]["objective"] = times["sklearn"][2].score(x) / (
                     1 if kind == "GMM" else n
                 )
             show(rows)
+
+
+def final_fit_seconds(ours, x):
+    """The time of a fit with no search, and as many passes over all the rows as the winner made."""
+    start = ours.params | {"mean": x[: ours.model.n_components]}
+    options = {"init": start, "tol": 0, "max_iter": ours.n_passes - 1, "algorithm": "em"}
+    call = functools.partial(jaxem.fit, ours.model, x, progress=False, **options)
+    return race({"final": call}, 1)["final"][1]
 
 
 def sklearn_fit(kind, k, x):

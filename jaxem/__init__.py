@@ -1,11 +1,10 @@
 """Latent-variable models fitted by expectation-maximisation in JAX."""
 
-from jaxem import families
+from jaxem import constraints, families, testing
 from jaxem.analysis.bootstrap import likelihood_ratio_test
 from jaxem.analysis.elbo import Bound, elbo
 from jaxem.analysis.selection import Selection, select
 from jaxem.analysis.uncertainty import StandardErrorWarning, standard_errors
-from jaxem.core import constraints
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.family import Family, Moments
 from jaxem.core.model import Largest, LatentVariableModel, Search, Start
@@ -58,5 +57,6 @@ __all__ = [
     "likelihood_ratio_test",
     "run",
     "select",
+    "testing",
     "standard_errors",
 ]

@@ -1,6 +1,7 @@
 """Seeded data and plain NumPy oracles."""
 
 import contextlib
+import os
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import jaxem
+
+THOROUGH = bool(os.environ.get("JAXEM_THOROUGH"))
 
 
 def groups(gap=12.0, seed=0, n=272):

@@ -1,12 +1,11 @@
 """The check catches and names planted faults, and raises no false alarm."""
 
-import os
 import pickle
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import groups, log_likelihood
+from helpers import THOROUGH, groups, log_likelihood
 from jax.scipy.stats import poisson
 
 import jaxem
@@ -125,7 +124,6 @@ def awkward_data(seed, n, dtype):
     return (x * 10 ** rng.uniform(-6, 6)).astype(dtype)
 
 
-THOROUGH = bool(os.environ.get("JAXEM_THOROUGH"))
 HONEST = [jaxem.GMM(3), jaxem.GMM(3, "VEV"), jaxem.KMeans(12), jaxem.KDE()]
 if THOROUGH:
     HONEST += [jaxem.GMM(3, code) for code in ("EEE", "VVI", "VII", "VEE", "EVE", "VVE", "EEV")]

@@ -178,7 +178,7 @@ class LatentVariableModel(Module):
     def starts(self, data: Dataset, rng: np.random.Generator, n: int) -> Sequence[Start]:
         """Up to `n` further starts. By default, `init` with `n` keys."""
         batch = whole_batch(data)
-        return [Start(self.init(random_key(rng), batch)) for _ in range(n)]
+        return [Start(self.project(self.init(random_key(rng), batch))) for _ in range(n)]
 
     def neighbours(
         self, data: Dataset, rng: np.random.Generator, n: int, labels: np.ndarray

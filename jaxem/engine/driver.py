@@ -87,6 +87,7 @@ class Driver:
         self.origin = origin_for(model, whole)
         self.size = block_size(self.width, len(data))
         self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
+        self._fresh: State | None = None
         self.source: Blocks | HostPasses
         if self.in_one_program:
             self.source = pack(data, self.origin, self.size)
@@ -137,7 +138,9 @@ class Driver:
         return self._steps(self._path(params), settings, 1, self.source).scalars.level
 
     def _path(self, params: Params) -> Path:
-        return Path(iteration.begin(params, can_jump=not self.model.hard))
+        if self._fresh is None:
+            self._fresh = iteration.begin(self.model, params)
+        return Path(self._fresh._replace(params=params, probe=params, fallback=params))
 
     def _steps(
         self, path: Path, settings: Settings, n_steps: float, source: Blocks | HostPasses

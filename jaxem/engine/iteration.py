@@ -23,7 +23,7 @@ from jaxem.core.batch import Batch
 from jaxem.core.model import Largest, LatentVariableModel, Params, Search, Stats
 from jaxem.core.precision import wide
 from jaxem.engine.reduction import Passes, RowSum
-from jaxem.engine.squarem import MEMORY, Trail, extrapolate, forget_newest
+from jaxem.engine.squarem import MEMORY, Trail, empty_trail, extrapolate, forget_newest
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Level, Progress, Settings, Status, judge, track
 
 FIRST, PLAIN, JUMP, LAND = range(4)
@@ -101,12 +101,11 @@ class State(NamedTuple):
         return self._replace(packed=np.array(leaves, wide()))
 
 
-def begin(params: Params, can_jump: bool = True) -> State:
+def begin(model: LatentVariableModel, params: Params) -> State:
     """The state before the first pass."""
     level, progress = Level(*[np.nan] * 6), Progress(-np.inf, 0, 1, 0)
     scalars = Scalars(level, progress, Status.RUNNING, FIRST, -1, 0, 0, _FIRST_JUMP, np.nan, 0)
-    size = sum(np.size(leaf) for leaf in jax.tree.leaves(params)) if can_jump else 0
-    trail: Any = np.zeros((MEMORY, 2, size), wide())
+    trail = empty_trail(None if model.hard else model.constraints_of(params), params)
     return State(params, params, params, trail, np.array(jax.tree.leaves(scalars), wide()))
 
 
@@ -185,8 +184,8 @@ def update(
     missed, failed = is_land & ~accept, is_tested & ~accept
     n_known = jnp.minimum(old.n_known + jnp.where(missed, -1, ~failed), MEMORY)
     trail, target, reach = state.trail, proposal, jnp.zeros_like(old.longest)
-    constraints = None if model.hard else model.constraints_of(proposal)
-    if constraints is not None and trail.size:
+    if trail.size:
+        constraints = model.constraints_of(proposal)
         still, taken = (trail, target, reach), (state.probe, proposal)
         trail, target, reach = lax.switch(
             jnp.where(missed, 2, jnp.isfinite(settings.least_jump) & settings.checked & ~failed),

@@ -153,7 +153,7 @@ def _run(
         dtype = jnp.result_type(batch.dtype, *jax.tree.leaves(params))
         params = model.project(jax.tree.map(lambda a: jnp.asarray(a, wide()), params))
         blocks = _lay_out(model, params, batch, origin)
-        state = begin(params)
+        state = begin(model, params)
         state = state._replace(packed=jnp.asarray(state.packed) + 0)
         state, history = iterate(max_iter + 1, model, state, settings, blocks, np.inf)
         end = state.scalars

@@ -13,7 +13,7 @@ from jax import lax
 from jaxem.core.data import Dataset
 from jaxem.core.model import Largest
 from jaxem.core.precision import wide
-from jaxem.engine.blocks import Blocks, block_size, pack
+from jaxem.engine.blocks import Blocks, block_size, pack, to_device
 from jaxem.engine.hoist import hoist
 from jaxem.engine.threads import n_workers, parallel_map
 
@@ -21,8 +21,7 @@ Term = Callable[..., Any]
 """A function of some arguments and, last, a batch."""
 
 
-@functools.cache
-def compiled(function: Callable[..., Any], *static: Any, brief: bool = False) -> Callable[..., Any]:
+def jit(function: Callable[..., Any], *static: Any, brief: bool = False) -> Callable[..., Any]:
     """`function` under `jit`, with its first arguments fixed and its products in full precision.
 
     A `brief` program does so little work that compiling it is most of its cost.
@@ -38,6 +37,10 @@ def compiled(function: Callable[..., Any], *static: Any, brief: bool = False) ->
     if brief and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # Compiles in half the time.
     return jax.jit(traced, compiler_options=options)
+
+
+compiled = functools.cache(jit)
+"""The same for a module-level function, whose programs are then kept."""
 
 
 class RowSum(NamedTuple):
@@ -185,6 +188,7 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
     capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 32
     step = capacity * size
     results: dict[int, np.ndarray] = {}
+    args = to_device(args) if step < len(data) else args
 
     def piece(start: int) -> Any:
         rows = data if step >= len(data) else data.window(start, start + step)

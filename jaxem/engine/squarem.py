@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxem.core.constraints import from_free, to_free
+from jaxem.core.constraints import Constraint, from_free, held, to_free
 from jaxem.core.linalg import factorise
 from jaxem.core.model import Params
+from jaxem.core.precision import wide
 
 MEMORY = 7
 """The number of EM steps that a jump draws on."""
@@ -24,6 +26,20 @@ Trail = Float[Array, "step 2 free"]
 """M(θ) and R for each of the last steps, newest first."""
 
 _RIDGE = 1e-5
+_MOST_NUMBERS = 2**20
+
+
+def empty_trail(constraints: Any, params: Params) -> Any:
+    """Room for θ's free coordinates. There is none, and no jump, if the trail would be huge."""
+
+    def room(constraint: Constraint, value: Any) -> int:
+        return 0 if isinstance(constraint, held) else np.size(value)
+
+    size = 0
+    if constraints is not None:
+        sizes = jax.tree.map(room, constraints, params, is_leaf=lambda c: isinstance(c, Constraint))
+        size = sum(jax.tree.leaves(sizes))
+    return np.zeros((MEMORY, 2, size if size <= _MOST_NUMBERS else 0), wide())
 
 
 def extrapolate(

@@ -119,8 +119,13 @@ class Job:
         return self._finish(final, final.run(start))
 
     def first_start(self) -> Start:
-        """The model's own first choice."""
-        return self.model.first_start(self.data, self.rng)
+        """The model's own first choice, which on large data comes from a sample."""
+        if self.sample_size is None:
+            return self.model.first_start(self.data, self.rng)
+        sample = subsample.uniform(self.data, self.sample_size, self.rng)
+        start = self.model.first_start(sample, self.rng)
+        contest = self._contest(sample, start)
+        return Start(contest.params(contest.run(start, 1)))
 
     def projected(self, params: Params) -> Start:
         """A start at the nearest θ from which EM cannot fall."""

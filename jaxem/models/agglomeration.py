@@ -20,12 +20,12 @@ def agglomerate(
     n_groups, n_columns = labels.max() + 1, points.shape[1]
     gaussian = gaussian and n_groups**2 * n_columns**3 <= _MOST_GAUSSIAN_WORK
     weights = weights / weights.mean()
-    member = (labels == np.arange(n_groups)[:, None]) * weights
-    size = member.sum(axis=1)
-    mean = member @ points / size[:, None]
+    groups = [np.flatnonzero(labels == group) for group in range(n_groups)]
+    size = np.bincount(labels, weights)
+    mean = np.stack([weights[rows] @ points[rows] for rows in groups]) / size[:, None]
     if gaussian:
         gaps = points - mean[labels]
-        scatter = np.stack([(gaps[m > 0].T * m[m > 0]) @ gaps[m > 0] for m in member])
+        scatter = np.stack([(gaps[rows].T * weights[rows]) @ gaps[rows] for rows in groups])
         dof = n_columns + 2
         pooled = scatter.sum(axis=0) / size.sum()
         prior = dof * (pooled + (1e-3 * pooled.trace() / n_columns + 1e-12) * np.eye(n_columns))
