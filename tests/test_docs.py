@@ -1,0 +1,20 @@
+"""Every Python block in the manual runs, top to bottom within its page."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_runs_and_the_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": page.stem}
+    for block in BLOCK.findall(text):
+        exec(compile(block, page.name, "exec"), namespace)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", text)):
+        assert (page.parent / target).exists(), target
