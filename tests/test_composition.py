@@ -107,6 +107,8 @@ def test_zero_inflated_counts_with_weights():
     assert_is_maximum(fit, log_joint, [fit.params["weights"][0], fit.params["poisson.rate"]])
     assert (fit.sample(20_000, seed=0) == 0).mean() == pytest.approx((x == 0).mean(), abs=0.015)
     assert "poisson.rate (component 1)" in str(fit)
+    start = fit.model.init(jax.random.key(1), x)
+    assert jaxem.run(fit.model, start, x).objective == pytest.approx(fit.objective, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", [Gaussian(), LogNormal()])

@@ -189,18 +189,19 @@ def _climb(family: Any, climbers: Params, batch: Batch, fixed: Fixed, scores: An
     return jax.lax.while_loop(goes_on, step, (climbers, start, jnp.zeros_like(start), 0))[:2]
 
 
-def inside(kind: constraints.Constraint, value: np.ndarray) -> np.ndarray:
+def inside(kind: constraints.Constraint, value: Any) -> Any:
     """Components' values moved off a boundary, towards their average.
 
     A rate or a probability of 0 gives the rows that contradict it no responsibility, so it stays.
     """
     if not isinstance(kind, constraints.positive | constraints.unit_interval | constraints.simplex):
         return value
+    xp: Any = jnp if isinstance(value, jax.Array) else np
     usual = value.mean(axis=0, keepdims=True)
     if isinstance(kind, constraints.positive):
         is_stuck = (value == 0) | (value == np.finfo(value.dtype).eps)
-        return np.where(is_stuck, np.maximum(np.minimum(usual, 1) / 20, value), value)
-    is_stuck = np.minimum(value, 1 - value) < 1e-5 * np.minimum(usual, 1 - usual)
+        return xp.where(is_stuck, xp.maximum(xp.minimum(usual, 1) / 20, value), value)
+    is_stuck = xp.minimum(value, 1 - value) < 1e-5 * xp.minimum(usual, 1 - usual)
     if isinstance(kind, constraints.simplex):
         is_stuck = is_stuck.any(axis=-1, keepdims=True)
-    return np.where(is_stuck, value + (usual - value) / 20, value)
+    return xp.where(is_stuck, value + (usual - value) / 20, value)

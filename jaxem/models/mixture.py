@@ -147,20 +147,22 @@ class Mixture(LatentVariableModel):
 
         `fit` uses the seedings instead, unless a subclass overrides this.
         """
+        k = self.n_components
         summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
         model, points = (
             self.adapt(summary),
             jnp.nan_to_num((batch.x - summary.mean) / summary.spread),
         )
-        chances = batch.weights / batch.weights.sum()
-        rows = jax.random.choice(key, len(points), (self.n_components,), replace=False, p=chances)
-        q = PointMass.at_best(-squared_distances(points, points[rows]).astype(batch.dtype))
+        distances = squared_distances(points, _distinct_points(key, points, batch.weights, k))
+        q: Assignment = PointMass.at_best(-distances.astype(batch.dtype))
+        if not self.family.is_exchangeable:  # Any part may be the only one that suits a row.
+            q = Categorical.from_probs(0.9 * q.probs + 0.1 / k)
         params = model.project(cast_floats(model.placeholder(summary), wide()))
         r, fixed = q.probs.T * batch.weights[None], self._fixed_in_family
         if not model.family.is_exact(fixed):
             params |= model.family.guesses(key, components(params), batch, r, fixed)
         new = model.maximise(params, model.statistics(params, batch, q))
-        return new.params if isinstance(new, Search) else new
+        return model.loosened(new.params if isinstance(new, Search) else new)
 
     def placeholder(self, summary: Summary) -> Params:
         """Equal components, for an M-step from labels to tell apart."""
@@ -362,6 +364,17 @@ class Mixture(LatentVariableModel):
 def components(params: Params) -> Params:
     """The family's share of a mixture's parameters."""
     return {name: value for name, value in params.items() if name not in ("weights", "gate")}
+
+
+def _distinct_points(key: PRNGKeyArray, points: Array, weights: Array, n: int) -> Array:
+    """`n` points drawn by weight. Equal ones would leave a component with no rows."""
+
+    def draw(order: Array, _: None) -> tuple[Array, Array]:
+        point = points[order.argmin()]
+        return jnp.where((points == point[None]).all(axis=1), jnp.inf, order), point
+
+    order = jax.random.exponential(key, weights.shape, weights.dtype) / weights
+    return jax.lax.scan(draw, order, length=n)[1]
 
 
 def _temperature(value: Any) -> tuple[Any, bool]:
