@@ -9,10 +9,20 @@ import numpy as np
 from jax.scipy.stats import binom
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxem.core.batch import Batch
 from jaxem.core.constraints import unit_interval
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params
-from jaxem.families.columnwise import Cells, Columnwise, check_length, per_column, resolution
+from jaxem.core.precision import wide
+from jaxem.families.columnwise import (
+    Cells,
+    Columnwise,
+    check_length,
+    per_column,
+    resolution,
+    sum_of_logs,
+)
+from jaxem.families.special import log_factorial
 from jaxem.families.support import Support, up_to
 
 
@@ -37,6 +47,15 @@ class Binomial(Columnwise):
         """log C(n, x) + x·log p + (n - x)·log(1 - p)."""
         n = jnp.asarray(self.n_trials, x.dtype).reshape(*[1] * (x.ndim - 2), -1, 1)
         return binom.logpmf(x, n, params["probs"])
+
+    def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """Its sum over columns, as matrix products, with one C(n, x) for all components."""
+        (x, seen), probs = self._filled(batch.x), jnp.asarray(params["probs"], wide())
+        n = jnp.asarray(self.n_trials, x.dtype).reshape(1, -1)
+        failures = jnp.where(seen, n - x, 0)
+        ways = jnp.where(seen, log_factorial(n) - log_factorial(x) - log_factorial(failures), 0)
+        total = sum_of_logs(probs, x) + sum_of_logs(1 - probs, failures) + ways.sum(axis=1)[None]
+        return total.astype(batch.dtype).T
 
     def solve(self, params: Params, means: Any) -> Params:
         """p = x̄ / n."""

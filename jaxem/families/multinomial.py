@@ -5,7 +5,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core.arguments import whole_number
@@ -20,6 +19,7 @@ from jaxem.core.precision import wide
 from jaxem.core.summary import Summary
 from jaxem.families.categorical import shares
 from jaxem.families.columnwise import as_stack, resolution, responsibilities, sum_of_logs
+from jaxem.families.special import log_factorial
 from jaxem.families.support import COUNTS
 
 
@@ -44,7 +44,7 @@ class Multinomial(Family):
     def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
         """The same for each row and component, in the wide precision because the terms cancel."""
         x = batch.x.astype(wide())
-        orderings = gammaln(x.sum(axis=1) + 1) - gammaln(x + 1).sum(axis=1)
+        orderings = log_factorial(x.sum(axis=1)) - log_factorial(x).sum(axis=1)
         return (sum_of_logs(params["probs"], x) + orderings[None]).astype(batch.dtype).T
 
     def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:

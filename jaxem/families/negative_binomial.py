@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln, xlogy
+from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core.constraints import positive
@@ -12,7 +12,7 @@ from jaxem.core.model import Params
 from jaxem.core.summary import Summary
 from jaxem.families.columnwise import Cells, Columnwise
 from jaxem.families.poisson import draw_counts
-from jaxem.families.special import log_rising
+from jaxem.families.special import log_factorial, log_rising
 from jaxem.families.support import COUNTS
 
 
@@ -31,7 +31,7 @@ class NegativeBinomial(Columnwise):
         `nbinom.logpmf` loses every digit as α → 0, which is where Poisson data leads.
         """
         mean, n = params["mean"], 1 / (params["dispersion"] + 1e-30)
-        return log_rising(n, x) - gammaln(x + 1) + xlogy(x, mean) - (n + x) * jnp.log1p(mean / n)
+        return log_rising(n, x) - log_factorial(x) + xlogy(x, mean) - (n + x) * jnp.log1p(mean / n)
 
     def size(self, params: Params) -> Any:
         """μ·log μ."""

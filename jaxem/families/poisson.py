@@ -8,10 +8,13 @@ import numpy as np
 from jax.scipy.stats import poisson
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxem.core.batch import Batch
 from jaxem.core.constraints import positive
 from jaxem.core.model import Params
+from jaxem.core.precision import wide
 from jaxem.core.summary import Summary
-from jaxem.families.columnwise import Cells, Columnwise, resolution
+from jaxem.families.columnwise import Cells, Columnwise, resolution, sum_of_logs
+from jaxem.families.special import log_factorial
 from jaxem.families.support import COUNTS
 
 _LARGEST_EXACT_DRAW = 1e4
@@ -26,6 +29,12 @@ class Poisson(Columnwise):
     def log_density(self, params: Params, x: Cells) -> Cells:
         """x·log λ - λ - log x!."""
         return poisson.logpmf(x, params["rate"])
+
+    def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """Its sum over columns, as matrix products, with one log x! for all components."""
+        (x, seen), rate = self._filled(batch.x), jnp.asarray(params["rate"], wide())
+        total = sum_of_logs(rate, x) - rate @ seen.T - log_factorial(x).sum(axis=1)[None]
+        return total.astype(batch.dtype).T
 
     def solve(self, params: Params, means: Any) -> Params:
         """λ = x̄."""

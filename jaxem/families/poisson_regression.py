@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxem.core.batch import Batch
@@ -14,6 +13,7 @@ from jaxem.core.summary import Summary
 from jaxem.families.columnwise import resolution
 from jaxem.families.poisson import draw_counts
 from jaxem.families.regression import Regression, Responses
+from jaxem.families.special import log_factorial
 from jaxem.families.support import COUNTS
 
 # A rate that overflowed would turn the derivatives of the rows that it cannot explain into NaN.
@@ -28,7 +28,7 @@ class PoissonRegression(Regression):
     def log_density(self, params: Params, eta: Responses, y: Responses) -> Responses:
         """yη - exp(η) - log y!, from η itself since the rate can underflow."""
         y = jnp.round(y)
-        return y * eta - self.mean(eta) - gammaln(y + 1)
+        return y * eta - self.mean(eta) - log_factorial(y)
 
     def mean(self, eta: Responses) -> Responses:
         """The rate."""

@@ -1,6 +1,7 @@
 """Special functions that JAX lacks, and their inverses."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.scipy.special import digamma
 from jaxtyping import Array
 
 _DEBYE_ORDER, _DEBYE_TERMS = 24, 10
+_TABULATED = 16
 _STIRLING = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
@@ -35,20 +37,26 @@ def gamma_shape(gap: Array, least: float, most: float) -> Array:
     return jnp.clip(shape, least, most)
 
 
+def log_factorial(x: Array) -> Array:
+    """log x! for whole numbers, from a table and then Stirling's series, which outrun gammaln."""
+    table = np.cumsum(np.log(np.maximum(np.arange(_TABULATED), 1)))
+    large = jnp.maximum(x, _TABULATED)
+    stirling = (large + 0.5) * jnp.log(large) - large + math.log(2 * math.pi) / 2 + _stirling(large)
+    small = jnp.asarray(table, x.dtype)[jnp.clip(x, 0, _TABULATED - 1).astype(jnp.int32)]
+    return jnp.where(x < _TABULATED, small, stirling)
+
+
 def log_rising(n: Array, x: Array) -> Array:
     """log Γ(n + x) - log Γ(n) - x·log n, which keeps its digits as it tends to 0 for large n.
 
     It is Stirling's series at m = n + 8, brought back to n by Γ(z + 1) = z·Γ(z).
     """
 
-    def series(z: Array) -> Array:
-        return _polynomial(_STIRLING, 1 / (z * z)) / z
-
     def log_four(z: Array) -> Array:
         return jnp.log(functools.reduce(jnp.multiply, [1 + x * (1 / (z + j)) for j in range(4)]))
 
     m = n + 8
-    at_m = (x + m - 0.5) * jnp.log1p(x / m) - x + series(x + m) - series(m)
+    at_m = (x + m - 0.5) * jnp.log1p(x / m) - x + _stirling(x + m) - _stirling(m)
     return at_m + x * jnp.log1p(8 / n) - log_four(n) - log_four(n + 4)
 
 
@@ -68,6 +76,12 @@ def bessel(order: float, x: Array) -> tuple[Array, Array]:
 
     value, ratio = jax.lax.fori_loop(0, n_steps, down, (value, jnp.exp(_debye(top + 1, x) - value)))
     return value, x * ratio
+
+
+def _stirling(z: Array) -> Array:
+    """What Stirling's formula leaves out of log z!, exact to rounding from z = 8."""
+    inverse = 1 / z
+    return _polynomial(_STIRLING, inverse * inverse) * inverse
 
 
 def _debye(order: float, x: Array) -> Array:
