@@ -12,7 +12,7 @@ import jaxem
 from jaxem import Mixture
 from jaxem.core.constraints import positive, positive_definite, real, unit_interval
 from jaxem.core.separable import is_separable
-from jaxem.families import Bernoulli, LinearRegression, Poisson
+from jaxem.families import Bernoulli, LinearRegression
 
 N = 600
 HALVES = np.repeat([0, 1], N // 2)
@@ -187,8 +187,12 @@ def test_a_collapse_is_flagged_and_loses_to_a_sound_fit():
 
 
 def test_a_partition_does_not_leave_a_rate_or_a_chance_at_zero():
+    class Counts(type(family(poisson.logpmf, mu=positive()))):
+        def m_step(self, params, stats):
+            return {"mu": stats.total / stats.count}
+
     counts = draw(stats.poisson(0.7), stats.poisson(6))
-    fit = jaxem.fit(Mixture(Poisson(), 2), counts, init=(counts > 0).astype(int))
+    fit = jaxem.fit(Mixture(Counts(), 2), counts, init=(counts > 0).astype(int))
 
     def objective(w, *rates):
         return log_mixture([w, 1 - w], *(stats.poisson.logpmf(counts, rate) for rate in rates))
