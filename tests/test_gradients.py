@@ -138,19 +138,15 @@ def test_slow_convergence_and_a_run_that_is_cut_off():
     assert np.isnan(jax.grad(loss)(DEATHS[1], 3)).all()
 
 
-def test_an_empty_component_changes_nothing():
-    def gradient(weights):
-        k = len(weights)
-        start = {"weights": np.array(weights), "mean": np.r_[CENTRES, [[1.0, 1.0]]][:k]}
-        start["variance"] = np.ones((k, 2))
+def test_an_empty_component_over_several_blocks():
+    counts = np.r_[RNG.poisson(1, 5000), RNG.poisson(6, 5000)].astype(float)
+    start = {"weights": np.array([0.5, 0.5, 0]), "rate": np.array([[1.0], [5], [3]])}
 
-        def loss(x):
-            result = jaxem.run(jaxem.GMM(k, "diag"), start, x, **EXACT)
-            return result.objective + sum((a**2).sum() for a in result.params.values())
+    def loss(w, temperature):
+        model = jaxem.Mixture(Counts(), 3, temperature=temperature)
+        return blend(jaxem.run(model, start, counts, weights=w, **EXACT))
 
-        return jax.grad(loss)(X)
-
-    np.testing.assert_allclose(gradient([0.5, 0.5, 0.0]), gradient([0.5, 0.5]), atol=1e-9)
+    check(loss, np.ones(len(counts)), 0.9)
 
 
 def test_memory_grows_with_neither_iterations_nor_rows_times_components():

@@ -14,7 +14,7 @@ from jaxem.analysis.resampling import aligned
 from jaxem.analysis.uncertainty import _optimum
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import own_the_cores
-from jaxem.families import Bernoulli, Poisson
+from jaxem.families import Bernoulli, LinearRegression, Poisson
 
 DEATHS = np.arange(10.0), np.array([162.0, 267, 271, 185, 111, 61, 27, 8, 3, 1])
 
@@ -231,6 +231,19 @@ def test_probabilities_on_the_boundary_leave_the_others_right(load):
         log_likelihood, lambda u: u, np.r_[fit.params["weights"][0], p[is_inside]]
     )
     np.testing.assert_allclose(np.r_[errors["weights"][0], errors[name][is_inside]], expected, 2e-3)
+
+
+@pytest.mark.parametrize(("copies", "offset"), [(1, 0.0), (0, 1e7)])
+def test_collinear_covariates_and_a_far_off_one(copies, offset):
+    """The second covariate repeats the first, or is constant like the intercept."""
+    u, noise = np.random.default_rng(0).normal(size=(2, 50))
+    x = np.c_[u + offset, copies * u + 3 * (1 - copies), 2 * u + noise]
+    fit = jaxem.fit(jaxem.Mixture(LinearRegression(), 1), x)
+    with pytest.warns(jaxem.StandardErrorWarning, match="^NaN for what is not identified: coef"):
+        errors = jaxem.standard_errors(fit, x, progress=False)["coefficients"][0]
+    line = stats.linregress(u, x[:, 2])
+    expected = [line.intercept_stderr, np.nan, np.nan] if copies else [np.nan, line.stderr, np.nan]
+    np.testing.assert_allclose(errors, np.sqrt(48 / 50) * np.array(expected), rtol=1e-5)
 
 
 def test_an_empty_component_and_twins():

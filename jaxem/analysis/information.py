@@ -34,6 +34,11 @@ class Information(NamedTuple):
     scatter: np.ndarray
     pull: np.ndarray
 
+    def along(self, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The complete information along each column, and what it would be if nothing cancelled."""
+        size = np.abs(((self.complete @ basis) * basis).sum(axis=0))
+        return size, ((np.abs(self.complete) @ np.abs(basis)) * np.abs(basis)).sum(axis=0)
+
 
 def information(driver: Driver, params: Params, basis: np.ndarray | None = None) -> Information:
     """Differentiate the objective block by block: along the columns of `basis`, or each entry."""
@@ -63,10 +68,11 @@ def restricted(driver: Driver, params: Params, info: Information, basis: np.ndar
     Where entries are nearly collinear, as an intercept and the slope of a far-off covariate are,
     BᵀHB cancels most of its digits. A second pass along B itself cancels half as many.
     """
-    observed, complete, scatter = (basis.T @ matrix @ basis for matrix in info[1:4])
-    uncancelled = ((np.abs(info.complete) @ np.abs(basis)) * np.abs(basis)).sum(axis=0)
-    if (np.abs(np.diag(complete)) < 1e-3 * uncancelled).any():
+    size, uncancelled = info.along(basis)
+    if (size < 1e-3 * uncancelled).any():
         return information(driver, params, basis)
+    matrices = info.observed, info.complete, info.scatter
+    observed, complete, scatter = (basis.T @ matrix @ basis for matrix in matrices)
     pull = np.sqrt(np.abs(np.diag(scatter)))
     return Information(info.gradient @ basis, observed, complete, scatter, pull)
 

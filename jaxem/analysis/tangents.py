@@ -56,10 +56,12 @@ def tangents(driver: Driver, params: Params, info: Information) -> Tangents:
     zero = np.zeros(jax.eval_shape(lambda *args: chart(*args)[1], model, params).shape)
     move = _Map(_declared, (model, params), zero)
     jacobian, step = move.jacobian(zero), rng.uniform(4, 5, len(zero))
-    # A real coordinate has the units of its parameter. A logarithm has none, and must keep its own.
-    sizes = np.sqrt(np.abs(((info.complete @ jacobian) * jacobian).sum(axis=0)))
+    # Take steps of about one standard error, but in a logarithm of at most 1: at a boundary,
+    # that is no move at all.
+    size, uncancelled = info.along(jacobian)
+    sizes = np.sqrt(size + 1e-12 * uncancelled)
     is_straight = np.isclose(move.jacobian(step / 5), jacobian, rtol=1e-9, atol=0).all(axis=0)
-    units = np.where(is_straight & (sizes > 0), sizes, 1)
+    units = np.where((is_straight & (sizes > 0)) | (sizes > 1), sizes, 1)
     slopes = np.abs(info.gradient @ jacobian) / np.where(sizes > 0, sizes, 1)
     # Only a very long step shows that a probability of 1 is free to leave it.
     moved = np.array([move(length * step) for length in (1, -1, 80, -80)])
@@ -73,6 +75,7 @@ def tangents(driver: Driver, params: Params, info: Information) -> Tangents:
         shaken = unravel(stats * rng.uniform(1, 1.001, len(stats)))
         shaken = compiled(_m_step, brief=True)(model, params, shaken)
         moves = np.linalg.norm(info.pull[:, None] * jacobian / units, axis=1) > STILL
+        moves &= ~jacobian[:, size < 1e-12 * uncancelled].any(axis=1)
         is_tied = _n_distinct(shaken, moves) < _n_distinct(move(step / 1e3 / units), moves)
         if is_tied or is_unused.any() or (slopes > _LEVEL_IF_EXACT).any():
             return _from_m_step(driver, params, info, rng)

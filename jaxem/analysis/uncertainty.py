@@ -79,7 +79,8 @@ def standard_errors(
             space = tangents(driver, moved, info)
             along = restricted(driver, moved, info, space.basis)
             errors, is_unknown = _from_curvature(along, space, method == "sandwich")
-            is_felt = info.pull * np.maximum(np.abs(theta), 1) > 1e-4
+            grip = np.maximum(1e4 * info.pull, np.sqrt(np.abs(np.diag(info.complete))))
+            is_felt = grip * np.maximum(np.abs(theta), 1) > 1
             is_fixed = space.is_fixed
             at_edge = (space.is_still & is_felt | _is_singular(model, params)) & ~is_fixed
             is_unknown = (is_unknown | space.is_still) & ~at_edge & ~is_fixed
@@ -156,16 +157,13 @@ def _from_curvature(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each entry's standard error, and whether a direction of no information moves it."""
     # Measure each direction against the complete-data information, which removes all units.
-    size = np.sqrt(np.abs(np.diag(info.complete)))
-    unit = np.diag(1 / np.where(size > 0, size, 1))
-    values, vectors = np.linalg.eigh(unit @ info.complete @ unit)
-    is_flat = np.abs(values) < 1e-13 * len(values)
-    flat, rest = unit @ vectors[:, is_flat], unit @ vectors[:, ~is_flat]
-    rest = rest / np.sqrt(np.abs(values[~is_flat]))
+    values, vectors = np.linalg.eigh(info.complete)
+    is_flat = np.abs(values) < 1e-13 * np.abs(values).max(initial=1)
+    flat, rest = vectors[:, is_flat], vectors[:, ~is_flat] / np.sqrt(np.abs(values[~is_flat]))
 
     shares, vectors = np.linalg.eigh(rest.T @ (info.observed - space.bend) @ rest)
     is_known, moves = shares > _LEAST_SHARE, space.basis @ rest @ vectors
-    is_unknown = _leans(moves[:, ~is_known], moves) | _leans(space.basis @ flat, space.basis @ unit)
+    is_unknown = _leans(moves[:, ~is_known], moves) | _leans(space.basis @ flat, space.basis)
 
     root = rest @ vectors[:, is_known] / np.sqrt(shares[is_known])  # H⁻¹ = root·rootᵀ
     middle = root.T @ info.scatter @ root if sandwich else np.eye(root.shape[1])

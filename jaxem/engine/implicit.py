@@ -5,6 +5,7 @@ Write a for the inputs: the data, the weights and the model's own numbers. EM en
 the equation is that the objective's gradient vanishes along the model's parameter space.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ def respond(
         theta = inside(theta)
         change = _at_stationary_point(problem, inputs, changes, unravel(theta))
     else:
-        change = _at_fixed_point(problem, inputs, changes, params, model_moves)
+        theta, change = _at_fixed_point(problem, inputs, changes, params, model_moves)
 
     def finish(theta: Vector, inputs: Inputs) -> tuple[Params, Array]:
         (model, blocks), params = problem(inputs), unravel(theta)
@@ -53,14 +54,17 @@ def respond(
 
 def _at_fixed_point(
     problem: Problem, inputs: Inputs, changes: Inputs, params: Params, model_moves: bool
-) -> Vector:
+) -> tuple[Vector, Vector]:
     """Solve (I - ∂F/∂θ) dθ = ∂F/∂a da, in units that make the entries of θ comparable."""
     theta, unravel = ravel_pytree(params)
-    scale, is_carried = _sensitivity(*lax.stop_gradient((*problem(inputs), params)))
+    scale, is_carried, is_empty = _sensitivity(*lax.stop_gradient((*problem(inputs), params)))
+    inward = lax.stop_gradient(jnp.where(is_carried, 0, inside(theta) - theta))
 
     def em_step(point: Vector, inputs: Inputs) -> Vector:
         model, blocks = problem(inputs)
-        stats = _total(statistics, (model, unravel(point)), blocks)
+        stats = _total(statistics, (model, unravel(point + inward)), blocks)
+        # An empty component stays empty, and the 0 / 0 in its M-step reaches no input.
+        stats = jax.tree.map(lambda empty, s: jnp.where(empty, 0, s), is_empty, stats)
         new = reversible(lambda p, s: flatten(model.m_step(p, s)), unravel(point), stats)
         # An entry that the M-step only hands on has the value that `project` gave the start.
         start = lax.stop_gradient(theta)
@@ -68,28 +72,24 @@ def _at_fixed_point(
             start = reversible(lambda: flatten(model.project(lax.stop_gradient(params))))
         return jnp.where(is_carried, start, new).astype(theta.dtype)
 
+    def solve(product: Any, b: Vector, unit: Vector) -> Vector:
+        return unit * least_residual(lambda v: product(unit * v) / unit, b / unit)
+
     push = jax.jvp(lambda inputs: em_step(theta, inputs), (inputs,), (changes,))[1]
     product = jax.linearize(lambda point: point - em_step(point, inputs), theta)[1]
-    is_edge = (jnp.abs(theta) < negligible(theta.dtype)) | (theta == 1)
-
-    def solve(product: Any, b: Vector) -> Vector:
-        return scale * least_residual(lambda v: product(scale * v) / scale, b / scale)
-
-    def solve_transposed(product: Any, b: Vector) -> Vector:
-        def defined(value: Vector, otherwise: Any) -> Vector:
-            """A probability of 0 or 1 stays there, so its own 0 / 0 reaches no input."""
-            return jnp.where(is_edge & ~jnp.isfinite(value), otherwise, value)
-
-        b = scale * defined(b, 0)
-        return least_residual(lambda v: defined(scale * product(v / scale), v), b) / scale
-
-    return lax.custom_linear_solve(product, push, solve, solve_transposed)
+    solvers = (functools.partial(solve, unit=unit) for unit in (scale, 1 / scale))
+    return theta + inward, lax.custom_linear_solve(product, push, *solvers)
 
 
 def _sensitivity(
     model: LatentVariableModel, blocks: Blocks, params: Params
-) -> tuple[Vector, Bool[Array, " entry"]]:
-    """How far each entry moves when the data is shaken, and which are only handed on."""
+) -> tuple[Vector, Bool[Array, " entry"], Any]:
+    """Shake the data, and see what moves.
+
+    Returns:
+        A typical move of each entry, which entries the M-step only hands on, and which statistics
+        stay at 0.
+    """
     theta, unravel = ravel_pytree(params)
 
     def shaken(amount: Array, batch: Batch) -> Any:
@@ -98,7 +98,7 @@ def _sensitivity(
         shift = jnp.sin(row[:, None] ** 1.3 + jnp.arange(x.shape[1], dtype=x.dtype)[None])
         batch = batch.replace(
             centred=x + amount * shift * jnp.where(deviation > 0, deviation, 1)[None],
-            weights=batch.weights * (1 + amount * jnp.cos(row**1.5)),
+            weights=batch.weights + amount * jnp.cos(row**1.5) * batch.weights.mean(),
         )
         return statistics(model, params, batch)
 
@@ -109,7 +109,11 @@ def _sensitivity(
     kept = jax.jvp(lambda t: flatten(model.m_step(unravel(t), stats)), (theta,), (nudge,))[1]
     least = negligible(theta.dtype)
     size = jnp.where(jnp.abs(theta) > least, jnp.abs(theta), 1)
-    return jnp.where(jnp.abs(moved) > least, jnp.abs(moved), size), (moved == 0) & (kept != 0)
+    return (
+        jnp.where(jnp.abs(moved) > least, jnp.abs(moved), size),
+        (moved == 0) & (kept != 0),
+        jax.tree.map(lambda value, change: (value == 0) & ~(jnp.abs(change) > 0), stats, shake),
+    )
 
 
 def _at_stationary_point(
