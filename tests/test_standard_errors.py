@@ -211,6 +211,17 @@ def test_fixed_and_unidentified_parameters_of_a_log_density(faithful):
     np.testing.assert_array_equal(np.r_[errors["sd"], errors["b"]].ravel(), [0, 0, 0, np.nan])
 
 
+def test_a_shared_parameter(faithful):
+    x, model = faithful[:, 0], jaxem.Mixture(Normal(), 2, shared="sd", fixed={"b": 0.0})
+    fit = jaxem.fit(model, x, init={"a": [2.0, 4.0]}, tol=1e-14)
+    errors = jaxem.standard_errors(fit, x, progress=False)
+    point = np.r_[fit.params["weights"][0], *fit.params["a"], fit.params["sd"][0]]
+    expected = by_differences(lambda u: two_normals(x, *u), lambda u: np.r_[u, u[3]], point)
+    np.testing.assert_allclose(
+        np.r_[errors["weights"][0], *errors["a"], *errors["sd"]], expected, 1e-4
+    )
+
+
 def test_probabilities_on_the_boundary_leave_the_others_right(load):
     x = load("carcinoma.csv")
     fit = jaxem.fit(jaxem.Mixture(Bernoulli(), 2), x, init=(x.sum(axis=1) > 3).astype(int))

@@ -20,7 +20,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxem.analysis.information import Information
 from jaxem.core.batch import Batch, whole_batch
 from jaxem.core.model import LatentVariableModel, Params, Stats, random_key
-from jaxem.engine.chart import Vector, chart, climbs, flatten, reversible
+from jaxem.engine.chart import UPHILL, Vector, chart, climbs, flatten, reversible
 from jaxem.engine.driver import Driver
 from jaxem.engine.implicit import statistics
 from jaxem.engine.reduction import compiled
@@ -62,7 +62,10 @@ def tangents(driver: Driver, params: Params, info: Information) -> Tangents:
     sizes = np.sqrt(size + 1e-12 * uncancelled)
     is_straight = np.isclose(move.jacobian(step / 5), jacobian, rtol=1e-9, atol=0).all(axis=0)
     units = np.where((is_straight & (sizes > 0)) | (sizes > 1), sizes, 1)
-    slopes = np.abs(info.gradient @ jacobian) / np.where(sizes > 0, sizes, 1)
+    # Where `project` blocks the way uphill, the coordinate is on a floor or a cap.
+    uphill = move.jacobian(UPHILL * np.sign(info.gradient @ jacobian))
+    units[~uphill.any(axis=0)] = np.inf
+    slopes = np.abs(info.gradient @ jacobian) / np.where(sizes > 0, sizes, 1) * (units < np.inf)
     # Only a very long step shows that a probability of 1 is free to leave it.
     moved = np.array([move(length * step) for length in (1, -1, 80, -80)])
     is_fixed = ((moved == move(zero)) | np.isnan(moved)).all(axis=0)
@@ -79,7 +82,7 @@ def tangents(driver: Driver, params: Params, info: Information) -> Tangents:
         is_tied = _n_distinct(shaken, moves) < _n_distinct(move(step / 1e3 / units), moves)
         if is_tied or is_unused.any() or (slopes > _LEVEL_IF_EXACT).any():
             return _from_m_step(driver, params, info, rng)
-    return _spanned(move, jacobian, 1 / units, is_fixed, info, may_bend=False)
+    return _spanned(move, jacobian, 1 / units, is_fixed, info)
 
 
 def _from_m_step(
@@ -101,7 +104,7 @@ def _from_m_step(
     trials = [stats, *((stats + 1) * 10**powers)]
     found = np.array([m_step(model, params, unravel(trial)) for trial in trials])
     units = np.full(len(zero), len(zero) ** -0.5)
-    return _spanned(move, move.jacobian(zero), units, (found == found[0]).all(axis=0), info, True)
+    return _spanned(move, move.jacobian(zero), units, (found == found[0]).all(axis=0), info)
 
 
 def _spanned(
@@ -110,16 +113,16 @@ def _spanned(
     steps: np.ndarray,
     is_fixed: np.ndarray,
     info: Information,
-    may_bend: bool,
 ) -> Tangents:
     """Keep those combinations of the map's steps that the objective can feel."""
     felt = info.pull[:, None] * jacobian * steps
     _, sizes, combinations = np.linalg.svd(felt, full_matrices=False)
     directions = steps[:, None] * combinations[sizes > STILL].T
     basis, rank = jacobian @ directions, directions.shape[1]
-    # Where every free coordinate is a real parameter, the gradient is 0 across the space too.
-    bends = rank > 0 and (may_bend or rank < felt.any(axis=0).sum())
-    bend = move.hessian(info.gradient, directions) if bends else np.zeros((rank, rank))
+    # In a flat space the gradient is at right angles to every chord, and there is no bend.
+    ends = [move(directions @ u) for u in np.random.default_rng(0).normal(size=(4, rank))]
+    is_flat = (np.abs((ends - move(move.zero)) @ info.gradient) < STILL).all()
+    bend = np.zeros((rank, rank)) if is_flat else move.hessian(info.gradient, directions)
     is_derived = (info.pull == 0) & (np.diag(info.complete) == 0) & basis.any(axis=1)
     is_still = (np.linalg.norm(felt, axis=1) <= STILL) & ~is_derived & ~is_fixed
     return Tangents(basis, bend, is_fixed, is_still)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxem.analysis.information import Information, information, restricted
 from jaxem.analysis.resampling import refits
-from jaxem.analysis.tangents import Tangents, tangents
+from jaxem.analysis.tangents import STILL, Tangents, tangents
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
 from jaxem.core.data import read
@@ -70,23 +70,13 @@ def standard_errors(
     _check_method(model, one_of("method", method, METHODS))
     with own_the_cores(), Monitor("standard errors", progress) as monitor:
         driver, params = _optimum(fit, data, weights, labels, monitor)
-        theta = _flat(params)
-        errors, notes = np.zeros(len(theta)), []
-        is_fixed, at_edge, is_unknown = np.zeros((3, len(theta)), bool)
+        blank, notes = np.zeros(len(_flat(params))), []
+        errors, at_edge, is_unknown = blank, blank != 0, blank != 0
         if not model.hard:
-            moved = _shaped(np.asarray(compiled(inside, brief=True)(theta)), params)
-            info = information(driver, moved)
-            space = tangents(driver, moved, info)
-            along = restricted(driver, moved, info, space.basis)
-            errors, is_unknown = _from_curvature(along, space, method == "sandwich")
-            grip = np.maximum(1e4 * info.pull, np.sqrt(np.abs(np.diag(info.complete))))
-            is_felt = grip * np.maximum(np.abs(theta), 1) > 1
-            is_fixed = space.is_fixed
-            at_edge = (space.is_still & is_felt | _is_singular(model, params)) & ~is_fixed
-            is_unknown = (is_unknown | space.is_still) & ~at_edge & ~is_fixed
+            errors, at_edge, is_unknown = _analyse(driver, params, method == "sandwich")
         if method == "bootstrap":
             draws = np.array([_flat(draw) for draw in refits(driver, params, n_boot, seed)])
-            errors = np.std(draws - draws[0], axis=0, ddof=1) if draws[1:].size else theta * np.nan
+            errors = np.std(draws - draws[0], axis=0, ddof=1) if draws[1:].size else blank * np.nan
             if len(draws) < n_boot:
                 notes.append(
                     f"{n_boot - len(draws)} of {n_boot} refits collapsed or did not converge, and "
@@ -97,7 +87,7 @@ def standard_errors(
             notes.append(f"NaN for what is {what}: {_names(_shaped(mask, params))}")
     if notes:
         warnings.warn(". ".join(notes), StandardErrorWarning, stacklevel=2)
-    return _shaped(np.where(at_edge | is_unknown, np.nan, np.where(is_fixed, 0, errors)), params)
+    return _shaped(np.where(at_edge | is_unknown, np.nan, errors), params)
 
 
 def _check_method(model: LatentVariableModel, method: str) -> None:
@@ -152,13 +142,30 @@ def _optimum(
     return driver, path.params
 
 
+def _analyse(driver: Driver, params: Params, sandwich: bool) -> tuple[np.ndarray, ...]:
+    """Each entry's standard error, whether it is on a boundary, and whether it is unidentified."""
+    theta = np.asarray(compiled(inside, brief=True)(_flat(params)))
+    params = _shaped(theta, params)
+    info = information(driver, params)
+    space = tangents(driver, params, info)
+    errors, is_unknown = _from_curvature(driver, params, info, space, sandwich)
+    # An entry that cannot move is at a boundary if the objective cares about it at all.
+    grip = np.maximum(info.pull / STILL, np.sqrt(np.abs(np.diag(info.complete))))
+    at_edge = space.is_still & (grip * np.maximum(np.abs(theta), 1) > 1)
+    at_edge = (at_edge | _is_singular(driver.model, params)) & ~space.is_fixed
+    is_unknown = (is_unknown | space.is_still) & ~at_edge & ~space.is_fixed
+    return np.where(space.is_fixed, 0, errors), at_edge, is_unknown
+
+
 def _from_curvature(
-    info: Information, space: Tangents, sandwich: bool
+    driver: Driver, params: Params, info: Information, space: Tangents, sandwich: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each entry's standard error, and whether a direction of no information moves it."""
+    rounding = 1e-13 * np.sqrt(info.along(space.basis)[1].max(initial=1))
+    info = restricted(driver, params, info, space.basis)
     # Measure each direction against the complete-data information, which removes all units.
     values, vectors = np.linalg.eigh(info.complete)
-    is_flat = np.abs(values) < 1e-13 * np.abs(values).max(initial=1)
+    is_flat = np.abs(values) < rounding
     flat, rest = vectors[:, is_flat], vectors[:, ~is_flat] / np.sqrt(np.abs(values[~is_flat]))
 
     shares, vectors = np.linalg.eigh(rest.T @ (info.observed - space.bend) @ rest)
@@ -180,7 +187,7 @@ def _is_singular(model: LatentVariableModel, params: Params) -> np.ndarray:
     """The entries of each matrix that is at the edge of the positive definite ones."""
 
     def one(constraint: Constraint, value: np.ndarray) -> np.ndarray:
-        if not isinstance(constraint, positive_definite):
+        if not isinstance(getattr(constraint, "each", constraint), positive_definite):
             return np.zeros(value.shape, bool)
         sd = np.sqrt(np.diagonal(value, axis1=-2, axis2=-1))
         least = np.linalg.eigvalsh(value / sd[..., None] / sd[..., None, :])[..., :1, None]

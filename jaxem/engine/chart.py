@@ -14,6 +14,9 @@ from jaxem.core.model import Largest, LatentVariableModel, Params, Search
 
 Vector = Float[Array, " entry"]
 
+UPHILL = 1e-5
+"""A step in a free coordinate that is small, yet clear of rounding."""
+
 
 def flatten(tree: Any) -> Vector:
     """All the entries of a pytree, in one vector."""

@@ -19,7 +19,16 @@ from jaxem.core.batch import Batch
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats
 from jaxem.engine.blocks import Blocks
-from jaxem.engine.chart import Vector, chart, climbs, flatten, inside, negligible, reversible
+from jaxem.engine.chart import (
+    UPHILL,
+    Vector,
+    chart,
+    climbs,
+    flatten,
+    inside,
+    negligible,
+    reversible,
+)
 from jaxem.engine.reduction import Term, merge, reduce_blocks
 from jaxem.engine.solvers import least_residual, pseudo_inverse
 
@@ -132,8 +141,12 @@ def _at_stationary_point(
         slope = flatten(_total(jax.grad(log_evidence, argnums=1), (model, params), blocks))
         return pull_back(slope + flatten(jax.grad(log_prior, argnums=1)(model, params)))[0]
 
-    push = jax.jvp(lambda inputs: gradient(zero, inputs), (inputs,), (changes,))[1]
-    product = jax.linearize(lambda u: gradient(u, inputs), zero)[1]
+    # Where `project` blocks the way uphill, the coordinate is on a floor or a cap, and stays there.
+    slope, push = jax.jvp(lambda inputs: gradient(zero, inputs), (inputs,), (changes,))
+    uphill, still = lax.stop_gradient((UPHILL * jnp.sign(slope), inputs))
+    is_free = jax.jacfwd(move)(uphill, still).any(axis=0)
+
+    product = jax.linearize(lambda u: is_free * gradient(is_free * u, inputs), zero)[1]
     invert = pseudo_inverse(lambda v: lax.stop_gradient(product(v)), zero)
     change = lax.custom_linear_solve(product, -push, lambda _, b: invert(b), symmetric=True)
     return jax.jvp(move, (zero, inputs), (change, changes))[1]
