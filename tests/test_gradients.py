@@ -70,7 +70,6 @@ def check(loss, *inputs, step=1e-5, tolerance=1e-6):
         )
         expected = float(up - down) / (2 * step)
         assert abs(expected) > 1e-4
-        print("ERR", abs(np.vdot(gradient, along) / expected - 1))
         assert np.vdot(gradient, along) == pytest.approx(expected, rel=tolerance), f"input {i}"
     return both
 

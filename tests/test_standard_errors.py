@@ -58,7 +58,6 @@ def test_faithful_matches_r(fit, faithful, references, method, key, tolerance):
     errors = jaxem.standard_errors(fit, faithful, method=method, n_boot=1000, progress=False)
     assert jax.tree.map(np.shape, errors) == jax.tree.map(np.shape, fit.params)
     expected = references["faithful_standard_errors"][key]
-    print("ERR", np.abs(in_r_order(errors) / expected - 1).max())
     np.testing.assert_allclose(in_r_order(errors), expected, rtol=tolerance)
 
 
@@ -67,14 +66,12 @@ def test_death_notices_match_r(references):
     fit = jaxem.fit(jaxem.Mixture(Poisson(), 2), DEATHS[0], weights=DEATHS[1], init=start)
     errors = jaxem.standard_errors(fit, DEATHS[0], weights=DEATHS[1])
     expected = references["death_notices"]["se_observed_information"]
-    print("ERR", np.abs(np.r_[errors["weights"][0], *errors["rate"]] / expected - 1).max())
     np.testing.assert_allclose(np.r_[errors["weights"][0], *errors["rate"]], expected, rtol=1e-4)
 
 
 def test_missing_cells_match_lavaan(load, references):
     x = load("airquality.csv", 4)
     errors = jaxem.standard_errors(jaxem.fit(jaxem.GMM(1), x), x)
-    print("ERR", np.abs(errors["mean"][0] / references["airquality_missing"]["se_mean"] - 1).max())
     np.testing.assert_allclose(errors["mean"][0], references["airquality_missing"]["se_mean"], 1e-4)
     assert errors["weights"] == 0
 
@@ -124,7 +121,6 @@ def check_covariance_family(code, x):
     errors = jaxem.standard_errors(fit, x, progress=False)
     found = np.r_[errors["weights"][0], errors["mean"].ravel(), errors[key].ravel()]
     expected = by_differences(log_likelihood, natural, point / unit)
-    print("ERR", code, np.abs(found / expected - 1).max())
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
