@@ -63,7 +63,7 @@ def aligned(driver: Driver, params: Params, reference: Params) -> Params:
     projected = jax.device_get(compiled(type(model).project, brief=True)(model, reordered))
     before, after = (driver.level(theta, settings) for theta in (params, projected))
     is_same = abs(after.objective - before.objective) <= 1e-7 * before.weight + before.allowance
-    return reordered if is_same else params
+    return projected if is_same else params
 
 
 def _overlap(model: LatentVariableModel, first: Params, second: Params, batch: Batch) -> Array:

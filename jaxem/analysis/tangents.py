@@ -20,9 +20,9 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxem.analysis.information import Information
 from jaxem.core.batch import Batch, whole_batch
 from jaxem.core.model import LatentVariableModel, Params, Stats, random_key
-from jaxem.engine.chart import UPHILL, Vector, chart, climbs, flatten, reversible
+from jaxem.engine.chart import UPHILL, Vector, chart, climbs, flatten, held_entries, reversible
 from jaxem.engine.driver import Driver
-from jaxem.engine.implicit import statistics
+from jaxem.engine.implicit import m_step, statistics
 from jaxem.engine.reduction import compiled
 
 STILL = 1e-4
@@ -74,15 +74,30 @@ def tangents(driver: Driver, params: Params, info: Information) -> Tangents:
         units[slopes > _LEVEL_IF_NUMERICAL] = np.inf
     else:
         is_unused = (np.diag(info.complete) == 0) & (info.pull == 0) & ~is_fixed
-        stats, unravel = ravel_pytree(driver.total(statistics, params))
-        shaken = unravel(stats * rng.uniform(1, 1.001, len(stats)))
-        shaken = compiled(_m_step, brief=True)(model, params, shaken)
+        shaken = _nearby_m_step(driver, params, rng)
         moves = np.linalg.norm(info.pull[:, None] * jacobian / units, axis=1) > STILL
         moves &= ~jacobian[:, size < 1e-12 * uncancelled].any(axis=1)
         is_tied = _n_distinct(shaken, moves) < _n_distinct(move(step / 1e3 / units), moves)
         if is_tied or is_unused.any() or (slopes > _LEVEL_IF_EXACT).any():
             return _from_m_step(driver, params, info, rng)
     return _spanned(move, jacobian, 1 / units, is_fixed, info)
+
+
+def reported_entries(driver: Driver, params: Params) -> np.ndarray:
+    """The held entries that the M-step fills in, which describe the data and are no parameters."""
+    if driver.model.constraints_of(params) is None:
+        return np.zeros(len(flatten(params)), bool)
+    if not (is_held := held_entries(driver.model, params)).any():
+        return is_held
+    first, second = (_nearby_m_step(driver, params, np.random.default_rng(i)) for i in range(2))
+    return is_held & (first != second)
+
+
+def _nearby_m_step(driver: Driver, params: Params, rng: np.random.Generator) -> np.ndarray:
+    """The M-step from statistics that are each a little off."""
+    stats = jax.device_get(driver.total(statistics, params))
+    stats = jax.tree.map(lambda a: a * rng.uniform(1, 1.001, a.shape), stats)
+    return np.asarray(compiled(m_step, brief=True)(driver.model, params, stats))
 
 
 def _from_m_step(
@@ -99,10 +114,11 @@ def _from_m_step(
     zero = np.zeros(len(changes))
     move = _Map(_stepped, (model, params, unravel(stats), np.array(changes)), zero)
     # A value on a floor ignores a small change in the statistics, but not every change.
-    m_step = compiled(_m_step, brief=True)
     powers = rng.uniform(-1, 1, (48, len(stats))) * np.repeat([1, 6, 30], 16)[:, None]
     trials = [stats, *((stats + 1) * 10**powers)]
-    found = np.array([m_step(model, params, unravel(trial)) for trial in trials])
+    found = np.array(
+        [compiled(m_step, brief=True)(model, params, unravel(trial)) for trial in trials]
+    )
     units = np.full(len(zero), len(zero) ** -0.5)
     return _spanned(move, move.jacobian(zero), units, (found == found[0]).all(axis=0), info)
 
@@ -170,11 +186,7 @@ def _stepped(
     model: LatentVariableModel, params: Params, stats: Stats, changes: Array, u: Vector
 ) -> Vector:
     flat, unravel = ravel_pytree(stats)
-    return _m_step(model, params, unravel(flat + u @ changes))
-
-
-def _m_step(model: LatentVariableModel, params: Params, stats: Stats) -> Vector:
-    return flatten(model.m_step(params, stats))
+    return m_step(model, params, unravel(flat + u @ changes))
 
 
 def _shaken(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxem.analysis.information import Information, information, restricted
 from jaxem.analysis.resampling import refits
-from jaxem.analysis.tangents import STILL, Tangents, tangents
+from jaxem.analysis.tangents import STILL, Tangents, reported_entries, tangents
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
 from jaxem.core.data import read
@@ -71,9 +71,7 @@ def standard_errors(
     with own_the_cores(), Monitor("standard errors", progress) as monitor:
         driver, params = _optimum(fit, data, weights, labels, monitor)
         blank, notes = np.zeros(len(_flat(params))), []
-        errors, at_edge, is_unknown = blank, blank != 0, blank != 0
-        if not model.hard:
-            errors, at_edge, is_unknown = _analyse(driver, params, method == "sandwich")
+        errors, reasons = (blank, {}) if model.hard else _analyse(driver, params, method)
         if method == "bootstrap":
             draws = np.array([_flat(draw) for draw in refits(driver, params, n_boot, seed)])
             errors = np.std(draws - draws[0], axis=0, ddof=1) if draws[1:].size else blank * np.nan
@@ -82,12 +80,13 @@ def standard_errors(
                     f"{n_boot - len(draws)} of {n_boot} refits collapsed or did not converge, and "
                     "were left out"
                 )
-    for mask, what in ((at_edge, "on a boundary"), (is_unknown, "not identified")):
+    for reason, mask in reasons.items():
         if mask.any():
-            notes.append(f"NaN for what is {what}: {_names(_shaped(mask, params))}")
+            errors[mask] = np.nan
+            notes.append(f"NaN for what is {reason}: {_names(_shaped(mask, params))}")
     if notes:
         warnings.warn(". ".join(notes), StandardErrorWarning, stacklevel=2)
-    return _shaped(np.where(at_edge | is_unknown, np.nan, errors), params)
+    return _shaped(errors, params)
 
 
 def _check_method(model: LatentVariableModel, method: str) -> None:
@@ -142,19 +141,25 @@ def _optimum(
     return driver, path.params
 
 
-def _analyse(driver: Driver, params: Params, sandwich: bool) -> tuple[np.ndarray, ...]:
-    """Each entry's standard error, whether it is on a boundary, and whether it is unidentified."""
+def _analyse(
+    driver: Driver, params: Params, method: str
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each entry's standard error, and the entries that have none, by reason."""
     theta = np.asarray(compiled(inside, brief=True)(_flat(params)))
     params = _shaped(theta, params)
     info = information(driver, params)
     space = tangents(driver, params, info)
-    errors, is_unknown = _from_curvature(driver, params, info, space, sandwich)
+    errors, is_unknown = _from_curvature(driver, params, info, space, method == "sandwich")
     # An entry that cannot move is at a boundary if the objective cares about it at all.
     grip = np.maximum(info.pull / STILL, np.sqrt(np.abs(np.diag(info.complete))))
     at_edge = space.is_still & (grip * np.maximum(np.abs(theta), 1) > 1)
     at_edge = (at_edge | _is_singular(driver.model, params)) & ~space.is_fixed
     is_unknown = (is_unknown | space.is_still) & ~at_edge & ~space.is_fixed
-    return np.where(space.is_fixed, 0, errors), at_edge, is_unknown
+    reasons = {"on a boundary": at_edge, "not identified": is_unknown}
+    if method != "bootstrap":
+        is_reported = reported_entries(driver, params) & space.is_fixed
+        reasons["only a summary of the rows, which method='bootstrap' covers"] = is_reported
+    return np.where(space.is_fixed, 0, errors), reasons
 
 
 def _from_curvature(

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
-from jaxem.core.constraints import from_free, to_free
+from jaxem.core.constraints import Constraint, from_free, held, to_free
 from jaxem.core.model import Largest, LatentVariableModel, Params, Search
 
 Vector = Float[Array, " entry"]
@@ -48,6 +49,17 @@ def chart(model: LatentVariableModel, params: Params) -> tuple[Callable[[Vector]
         return flatten(model.project(from_free(constraints, unravel(free + change), params)))
 
     return move, jnp.zeros_like(free)
+
+
+def held_entries(model: LatentVariableModel, params: Params) -> np.ndarray:
+    """Which entries of θ are declared to have no free coordinates."""
+    masks = jax.tree.map(
+        lambda kind, value: np.full(np.size(value), isinstance(kind, held)),
+        model.constraints_of(params),
+        params,
+        is_leaf=lambda node: isinstance(node, Constraint),
+    )
+    return np.concatenate(jax.tree.leaves(masks))
 
 
 def climbs(model: LatentVariableModel, params: Params, batch: Batch) -> bool:

@@ -25,6 +25,7 @@ from jaxem.engine.chart import (
     chart,
     climbs,
     flatten,
+    held_entries,
     inside,
     negligible,
     reversible,
@@ -74,7 +75,7 @@ def _at_fixed_point(
         stats = _total(statistics, (model, unravel(point + inward)), blocks)
         # An empty component stays empty, and the 0 / 0 in its M-step reaches no input.
         stats = jax.tree.map(lambda empty, s: jnp.where(empty, 0, s), is_empty, stats)
-        new = reversible(lambda p, s: flatten(model.m_step(p, s)), unravel(point), stats)
+        new = reversible(functools.partial(m_step, model), unravel(point), stats)
         # An entry that the M-step only hands on has the value that `project` gave the start.
         start = lax.stop_gradient(theta)
         if model_moves:
@@ -113,9 +114,9 @@ def _sensitivity(
 
     zero = jnp.zeros((), theta.dtype)
     stats, shake = jax.jvp(lambda a: _total(shaken, (a,), blocks), (zero,), (zero + 1,))
-    moved = jax.jvp(lambda s: flatten(model.m_step(params, s)), (stats,), (shake,))[1]
+    moved = jax.jvp(lambda s: m_step(model, params, s), (stats,), (shake,))[1]
     nudge = 1 + jnp.sin(jnp.arange(len(theta), dtype=theta.dtype)) / 2
-    kept = jax.jvp(lambda t: flatten(model.m_step(unravel(t), stats)), (theta,), (nudge,))[1]
+    kept = jax.jvp(lambda t: m_step(model, unravel(t), stats), (theta,), (nudge,))[1]
     least = negligible(theta.dtype)
     size = jnp.where(jnp.abs(theta) > least, jnp.abs(theta), 1)
     return (
@@ -136,20 +137,31 @@ def _at_stationary_point(
 
     def gradient(u: Vector, inputs: Inputs) -> Vector:
         model, blocks = problem(inputs)
-        theta, pull_back = jax.vjp(lambda u: move(u, inputs), u)
-        params = unravel(inside(theta))
-        slope = flatten(_total(jax.grad(log_evidence, argnums=1), (model, params), blocks))
-        return pull_back(slope + flatten(jax.grad(log_prior, argnums=1)(model, params)))[0]
+        there = unravel(inside(move(u, inputs)))
+        slope = flatten(_total(jax.grad(log_evidence, argnums=1), (model, there), blocks))
+        slope += flatten(jax.grad(log_prior, argnums=1)(model, there))
+        return reversible(jax.jacfwd(lambda u: slope @ chart(model, params)[0](u)), u)
 
     # Where `project` blocks the way uphill, the coordinate is on a floor or a cap, and stays there.
     slope, push = jax.jvp(lambda inputs: gradient(zero, inputs), (inputs,), (changes,))
     uphill, still = lax.stop_gradient((UPHILL * jnp.sign(slope), inputs))
-    is_free = jax.jacfwd(move)(uphill, still).any(axis=0)
+    is_free = jax.jacfwd(chart(problem(still)[0], params)[0])(uphill).any(axis=0)
 
     product = jax.linearize(lambda u: is_free * gradient(is_free * u, inputs), zero)[1]
     invert = pseudo_inverse(lambda v: lax.stop_gradient(product(v)), zero)
     change = lax.custom_linear_solve(product, -push, lambda _, b: invert(b), symmetric=True)
-    return jax.jvp(move, (zero, inputs), (change, changes))[1]
+    change = jax.jvp(move, (zero, inputs), (change, changes))[1]
+    if not (is_held := held_entries(problem(inputs)[0], params)).any():
+        return change
+
+    # A held entry may report something, such as a component's share, that the M-step works out.
+    def report(theta: Vector, inputs: Inputs) -> Vector:
+        model, blocks = problem(inputs)
+        stats = _total(statistics, (model, unravel(theta)), blocks)
+        return reversible(functools.partial(m_step, model), unravel(theta), stats)
+
+    reported = jax.jvp(report, (flatten(params), inputs), (change, changes))[1]
+    return jnp.where(is_held, reported, change)
 
 
 def possible_rows(model: LatentVariableModel, params: Params, blocks: Blocks) -> Array:
@@ -163,6 +175,11 @@ def possible_rows(model: LatentVariableModel, params: Params, blocks: Blocks) ->
 def statistics(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
     """The E-step's statistics on one batch."""
     return model.statistics(params, batch, model.infer(params, batch))
+
+
+def m_step(model: LatentVariableModel, params: Params, stats: Any) -> Vector:
+    """The M-step, as one vector."""
+    return flatten(model.m_step(params, stats))
 
 
 def log_evidence(model: LatentVariableModel, params: Params, batch: Batch) -> Array:
