@@ -23,10 +23,12 @@ def main():
 
     import jax
 
-    from benchmarks import defaults, density, iterations, memory, sweep
+    from benchmarks import defaults, density, families, iterations, memory, sweep
 
     suites = [iterations.gmm, iterations.kmeans, density.kde, defaults.defaults, memory.memory]
-    suites = {suite.__name__: suite for suite in (*suites, sweep.sweep, sweep.wine)}
+    suites = {
+        suite.__name__: suite for suite in (*suites, families.families, sweep.sweep, sweep.wine)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(suites)}")
     parser.add_argument("--gpu", action="store_true", help="larger shapes, on JAX's GPU")

@@ -7,7 +7,7 @@ from jax.scipy.stats import norm, poisson
 
 import jaxem
 from benchmarks.timing import blobs, ms, race
-from jaxem.core.constraints import positive, real
+from jaxem.constraints import positive, real
 
 N_ROWS = 100_000
 

@@ -17,6 +17,7 @@ from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, Monot
 from jaxem.fitting.fit import fit
 from jaxem.fitting.result import Fit
 from jaxem.models.bayesian import BayesianGMM
+from jaxem.models.experts import MixtureOfExperts
 from jaxem.models.gmm import GMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
@@ -38,6 +39,7 @@ __all__ = [
     "Largest",
     "LatentVariableModel",
     "Mixture",
+    "MixtureOfExperts",
     "Moments",
     "MonotonicityError",
     "PointMass",

@@ -194,6 +194,10 @@ class LatentVariableModel(Module):
         """The start that one label per row stands for."""
         return Start(self.first_start(data, np.random.default_rng(0)).params, labels)
 
+    def loosened(self, params: Params) -> Params:
+        """The θ that labels gave, moved off any boundary that EM could not leave."""
+        return params
+
     def widened(self, peers: Sequence["LatentVariableModel"]) -> Self | None:
         """This model in a form that shares one compiled program with those peers that are like it.
 

@@ -107,10 +107,7 @@ class Driver:
         labels, known = start.labels, self.data.labels
         source = self._labelled(labels if known is None else np.where(known < 0, labels, known))
         path = self._steps(path, settings._replace(checked=False), _STEPS_FROM_LABELS, source)
-        params = path.state.probe
-        if hasattr(self.model, "loosened"):
-            params = self.model.loosened(jax.device_get(params))
-        return self._path(params)
+        return self._path(self.model.loosened(jax.tree.map(np.asarray, path.state.probe)))
 
     def advance(self, path: Path, settings: Settings, n_steps: float = np.inf) -> Path:
         """Go on for `n_steps` steps, or until the path stops."""
