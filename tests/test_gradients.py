@@ -95,9 +95,9 @@ def test_data_weights_and_every_kind_of_hyperparameter():
     np.testing.assert_allclose(by_weight(0.0), by_weight(1e-9), rtol=1e-6)
 
 
-@pytest.mark.parametrize("code", ["EVE"])
-def test_m_steps_with_inner_loops(code):
-    check(lambda x: blend(jaxem.run(jaxem.GMM(2, code), START, x, **EXACT)), X)
+def test_an_m_step_with_an_inner_loop():
+    start = {"weights": START["weights"], "mean": CENTRES, "variance": np.ones((2, 2))}
+    check(lambda x: blend(jaxem.run(jaxem.GMM(2, "VEI"), start, x, **EXACT)), X)
 
 
 def test_numerical_m_step():

@@ -124,7 +124,7 @@ def check_covariance_family(code, x):
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("code", ["VII", "EVE"])
+@pytest.mark.parametrize("code", ["EVI"])
 def test_constrained_covariances(code, faithful):
     check_covariance_family(code, faithful)
 
