@@ -20,10 +20,10 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxem.analysis.information import Information
 from jaxem.core.batch import Batch, whole_batch
 from jaxem.core.model import LatentVariableModel, Params, Stats, random_key
-from jaxem.engine.chart import UPHILL, Vector, chart, climbs, flatten, held_entries, reversible
 from jaxem.engine.driver import Driver
 from jaxem.engine.implicit import m_step, statistics
 from jaxem.engine.reduction import compiled
+from jaxem.engine.space import UPHILL, Vector, chart, climbs, flatten, held_entries, reversible
 
 STILL = 1e-4
 """A unit step that changes the objective by less than this is no move: θ is at a boundary."""

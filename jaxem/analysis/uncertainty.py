@@ -13,14 +13,13 @@ from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
 from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params, Start
-from jaxem.engine.chart import inside
 from jaxem.engine.driver import Driver
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import compiled
+from jaxem.engine.space import inside
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.result import Fit
-from jaxem.models.kde import KDE
 
 METHODS = ("observed", "sandwich", "bootstrap")
 
@@ -90,10 +89,10 @@ def standard_errors(
 
 
 def _check_method(model: LatentVariableModel, method: str) -> None:
-    if isinstance(model, KDE):
+    if model.holds_rows:
         raise ValueError(
-            "a KDE's parameters are the rows themselves, so they have no standard errors; fit it "
-            "to subsets of the rows to see how the bandwidth varies"
+            f"the parameters of {model!r} are the rows themselves, so they have no standard "
+            "errors; fit it to subsets of the rows to see how the fit varies"
         )
     if model.hard and method != "bootstrap":
         raise ValueError(

@@ -96,6 +96,7 @@ class LatentVariableModel(Module):
         evidence_is_negative: Whether no row's log evidence is above 0, which saves one sum.
         shift_invariant: Whether the model reads `batch.centred`, so the data may be centred.
         handles_missing: Whether NaN cells are allowed.
+        holds_rows: Whether θ holds the rows themselves, as a KDE's does.
         scored_apart: Whether the objective is not the log-likelihood, which `scores` then gives.
         searches_on_sample: Whether θ fitted to some of the rows is a start for all of them.
     """
@@ -106,6 +107,7 @@ class LatentVariableModel(Module):
     evidence_is_negative: Any = False
     shift_invariant: Any = False
     handles_missing: Any = False
+    holds_rows: Any = False
     scored_apart: Any = False
     searches_on_sample: Any = False
 

@@ -19,7 +19,9 @@ from jaxem.core.batch import Batch
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats
 from jaxem.engine.blocks import Blocks
-from jaxem.engine.chart import (
+from jaxem.engine.reduction import Term, merge, reduce_blocks
+from jaxem.engine.solvers import least_residual, pseudo_inverse
+from jaxem.engine.space import (
     UPHILL,
     Vector,
     chart,
@@ -30,8 +32,6 @@ from jaxem.engine.chart import (
     negligible,
     reversible,
 )
-from jaxem.engine.reduction import Term, merge, reduce_blocks
-from jaxem.engine.solvers import least_residual, pseudo_inverse
 
 Inputs = list[Array]
 Problem = Callable[[Inputs], tuple[LatentVariableModel, Blocks]]

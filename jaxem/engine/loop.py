@@ -15,10 +15,10 @@ from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats, keeps_precision, wide
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.blocks import Blocks, block_size, pack_traced
-from jaxem.engine.chart import is_moving, split_moving
 from jaxem.engine.implicit import possible_rows, respond
 from jaxem.engine.iteration import State, begin, step
 from jaxem.engine.reduction import TracedPasses
+from jaxem.engine.space import is_moving, split_moving
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Settings, Status
 
 DEFAULT_TOL = 1e-9

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxem.core.linalg import diagonal, eigh, outer, symmetric
-from jaxem.engine.chart import Vector, negligible
+from jaxem.engine.space import Vector, negligible
 
 Product = Callable[[Vector], Vector]
 

@@ -39,6 +39,7 @@ class KDE(LatentVariableModel):
     """
 
     shift_invariant = True
+    holds_rows = True
 
     def __init__(self, bandwidth: Any = None, covariance: str = "diag") -> None:
         self.covariance = one_of("covariance", covariance, _CODES)
