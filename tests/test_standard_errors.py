@@ -315,5 +315,5 @@ def test_refusals(fit, faithful):
         early = jaxem.fit(jaxem.GMM(2), faithful, init=[[3.0, 70], [3.5, 72]], max_iter=1)
     with pytest.raises(ValueError, match="short of its optimum"):
         jaxem.standard_errors(early, faithful)
-    with pytest.raises(ValueError, match="KDE's parameters are the rows"):
+    with pytest.raises(ValueError, match="are the rows themselves"):
         jaxem.standard_errors(jaxem.fit(jaxem.KDE(bandwidth=1.0), faithful), faithful)

@@ -281,12 +281,12 @@ class Family(Module):
     def flaws_unless_fixed(
         self, params: Params, rows: np.ndarray, data: Dataset, fixed: Fixed
     ) -> dict[int, str]:
-        """`flaws`, except in a component whose scale the user has chosen."""
-        is_held = np.zeros(len(rows), bool)
-        for name, value in fixed.items():
-            if not isinstance(self.constraints[name], real):
-                is_free = np.isnan(spread_out(value, params[name].shape))
-                is_held |= ~is_free.reshape(len(rows), -1).any(axis=1)
+        """`flaws`, except in a component of which the user has left only locations free."""
+        scales = [name for name, kind in self.constraints.items() if not isinstance(kind, real)]
+        is_held = np.full(len(rows), bool(scales) and fixed.keys() >= set(scales))
+        for name in scales if is_held.any() else ():
+            is_free = np.isnan(spread_out(fixed[name], params[name].shape))
+            is_held &= ~is_free.reshape(len(rows), -1).any(axis=1)
         return {k: how for k, how in self.flaws(params, rows, data).items() if not is_held[k]}
 
     def describe(self, params: Params) -> dict[str, Any]:

@@ -98,10 +98,11 @@ class Gaussian(Family):
 
     def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
         """log N(x | μ, Σ) = -(‖z‖² + log |2πΣ|) / 2, over a row's observed cells."""
-        z, log_norm, _ = self._whiten(params, batch)
+        z, log_norm, _ = self.whiten(params, batch)
         return (log_norm - 0.5 * (z * z).sum(axis=1)).T
 
-    def _whiten(self, params: Params, batch: Batch) -> Whitened:
+    def whiten(self, params: Params, batch: Batch) -> Whitened:
+        """The rows in each component's frame, with missing cells at their conditional means."""
         whitener = self._factors(params)[1]
         pivots = whitener if self.is_diagonal else diagonal(whitener)
         log_norms = (jnp.log(pivots) - LOG_2PI / 2).astype(wide())
@@ -129,14 +130,15 @@ class Gaussian(Family):
             return jnp.sqrt(params["variance"]), jax.lax.rsqrt(jnp.asarray(params["variance"]))
         return factorise(params["covariance"])
 
-    def _square(self, vectors: Array) -> Array:
+    def square(self, vectors: Array) -> Array:
+        """vvᵀ, or its diagonal."""
         return vectors**2 if self.is_diagonal else outer(vectors)
 
     # The M-step
 
     def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
         """Σ r, Σ r·z and Σ r·zzᵀ. In the component's own frame, none of them loses digits."""
-        z, _, completion = self._whiten(params, batch)
+        z, _, completion = self.whiten(params, batch)
         r = q.probs.T * batch.weights[None]
         rz = r[:, None] * z
         second = (rz * z).sum(axis=2) if self.is_diagonal else jnp.einsum("kib,kjb->kij", rz, z)
@@ -151,7 +153,7 @@ class Gaussian(Family):
         """Each component's x̄ - μ, and its sample covariance about x̄, in the data's units."""
         count = jnp.where(stats.count > 0, stats.count, 1)
         first, second = jax.vmap(lambda n, total: (total[0] / n, total[1] / n))(count, stats.total)
-        factor, second = self._factors(params)[0], second - self._square(first)
+        factor, second = self._factors(params)[0], second - self.square(first)
         if self.is_diagonal:
             return factor * first, factor**2 * second
         return jnp.einsum("kij,kj->ki", factor, first), symmetric(factor @ second @ factor.mT)
@@ -163,7 +165,7 @@ class Gaussian(Family):
         pulled = count + prior.shrinkage
         apart = prior.mean[None] - params["mean"] - shift
         pull = (prior.shrinkage / pulled)[:, None]
-        scatter = _times(count, sample + self._square(apart * jnp.sqrt(pull))) + prior.scale[None]
+        scatter = _times(count, sample + self.square(apart * jnp.sqrt(pull))) + prior.scale[None]
         return shift + pull * apart, scatter, pulled
 
     def m_steps(self, params: Params, stats: Moments, fixed: Fixed) -> Params:
@@ -177,11 +179,11 @@ class Gaussian(Family):
             sample, leverage = _times(1 / count, scatter), pulled / count
         mean = params["mean"] + shift
         if "mean" in fixed:
-            best, mean = mean, self._nearest_mean(params, mean, fixed)
-            sample += _times(leverage, self._square(mean - best))
-        return {"mean": mean, self.key: self._covariances(params, sample, count, fixed)}
+            best, mean = mean, self.nearest_mean(params, mean, fixed)
+            sample += _times(leverage, self.square(mean - best))
+        return {"mean": mean, self.key: self.best_covariances(params, sample, count, fixed)}
 
-    def _nearest_mean(self, params: Params, best: Array, fixed: Fixed) -> Array:
+    def nearest_mean(self, params: Params, best: Array, fixed: Fixed) -> Array:
         """Given the fixed coordinates of a mean, the others follow by regression on them."""
         mean = overlay({"mean": best}, fixed)["mean"]
         if self.is_diagonal:
@@ -195,7 +197,8 @@ class Gaussian(Family):
 
         return jnp.where(is_free, best + jax.vmap(one)(whitener.mT @ whitener, gaps, is_free), mean)
 
-    def _covariances(self, params: Params, sample: Array, count: Array, fixed: Fixed) -> Array:
+    def best_covariances(self, params: Params, sample: Array, count: Array, fixed: Fixed) -> Array:
+        """The best Σ in the family for these sample covariances, given the floor and `fixed`."""
         old = jnp.asarray(params[self.key])
         if self.key in fixed:
             is_fixed = ~jnp.isnan(spread_out(fixed[self.key], old.shape))
@@ -213,7 +216,7 @@ class Gaussian(Family):
         if self.prior is None:
             return 0.0
         prior, whitener = self.resolved_prior, self._factors(params)[1]
-        scatter = prior.scale[None] + prior.shrinkage * self._square(
+        scatter = prior.scale[None] + prior.shrinkage * self.square(
             params["mean"] - prior.mean[None]
         )
         if self.is_diagonal:
@@ -273,7 +276,7 @@ class Gaussian(Family):
     def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:
         """The nearest covariances that belong to the family and respect the floor."""
         params = overlay(params, fixed)
-        return params | {self.key: self._covariances(params, params[self.key], weights, fixed)}
+        return params | {self.key: self.best_covariances(params, params[self.key], weights, fixed)}
 
     def rounding(self, params: Params, weights: Array, batch: Batch) -> Any:
         """Rounding μ, L⁻¹ and Σ matters in proportion to how thin a component is."""
@@ -305,7 +308,7 @@ class Gaussian(Family):
 
     def completions(self, params: Params, batch: Batch) -> tuple[Array, Array]:
         """Each component's conditional mean and variance, as components by columns by rows."""
-        completion = self._whiten(params, batch.replace(missing=batch.missing or 1)).completion
+        completion = self.whiten(params, batch.replace(missing=batch.missing or 1)).completion
         mean = params["mean"][:, :, None]
         if completion is not None:
             return mean + completion.gaps, completion.variances()

@@ -56,7 +56,7 @@ class StudentT(Family):
 
         Here h = ν / 2, and d counts the row's observed cells.
         """
-        z, log_norm, _ = self._normal._whiten(self._to_normal(params), batch)
+        z, log_norm, _ = self._normal.whiten(self._to_normal(params), batch)
         df, d, ratio = self._by_size(
             params, batch, lambda h, a: gammaln(h + a) - gammaln(h) - a * jnp.log(h)
         )
@@ -65,7 +65,7 @@ class StudentT(Family):
     def moments(self, params: Params, batch: Batch, q: Assignment) -> Moments:
         """The Gaussian's with weights r·E[u], and Σ r·(E[u] - E[log u] - 1) for ν."""
         normal = self._to_normal(params)
-        squares = (self._normal._whiten(normal, batch).z ** 2).sum(axis=1)
+        squares = (self._normal.whiten(normal, batch).z ** 2).sum(axis=1)
         df, d, bias = self._by_size(params, batch, lambda h, a: jnp.log(h + a) - digamma(h + a))
         r, u = q.probs.T, (df + d) / (df + squares)
         weighted = self._normal.moments(normal, batch, Categorical.from_probs((r * u).T))
@@ -89,10 +89,10 @@ class StudentT(Family):
         shift, sample = gaussian.sample_moments(normal, weighted)
         mean = best = params["mean"] + shift
         if "mean" in fixed:
-            mean = gaussian._nearest_mean(normal, best, held)
-            sample += gaussian._square(mean - best)
+            mean = gaussian.nearest_mean(normal, best, held)
+            sample += gaussian.square(mean - best)
         sample = jax.vmap(jnp.multiply)(weighted.count / count, sample)
-        scale = gaussian._covariances(normal, sample, stats.count, held)
+        scale = gaussian.best_covariances(normal, sample, stats.count, held)
         n = stats.count
         if "df" in self.shared:
             gap, n = (jnp.broadcast_to(a.sum(), a.shape) for a in (gap, n))
