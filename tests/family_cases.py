@@ -43,7 +43,10 @@ def categorical(p, x):
 
 
 def negative_binomial(p, x):
-    return stats.nbinom.logpmf(x, 1 / p["dispersion"], 1 / (1 + p["mean"] * p["dispersion"]))
+    is_limit = p["dispersion"] == 0
+    alpha = np.where(is_limit, 1, p["dispersion"])
+    general = stats.nbinom.logpmf(x, 1 / alpha, 1 / (1 + p["mean"] * alpha))
+    return np.where(is_limit, stats.poisson.logpmf(x, p["mean"]), general)
 
 
 def student_t(p, x):

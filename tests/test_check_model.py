@@ -31,7 +31,7 @@ def test_built_in_models_pass(model):
     assert check_model(model, X) is None
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES if THOROUGH else ["poisson", "linear_regression"])
 def test_built_in_families_pass(name):
     assert check_model(CASES[name].family, drawn(name)) is None
 

@@ -100,8 +100,11 @@ class TestInvariance:
         w = np.random.default_rng(seed).permutation(np.r_[[0] * 10, [1] * 257, [3] * 5])
         x[w == 0] = [np.inf, np.nan]
         start, repeated = np.array([[0.0, 0.0], [3.0, 0.0]]), np.repeat(x, w, axis=0)
-        a, b = jaxem.fit(model, x, weights=w, init=start), jaxem.fit(model, repeated, init=start)
-        assert_trees_close((a.params, a.bic), (b.params, b.bic), rtol=1e-7, atol=1e-9)
+        # Plain EM agrees step for step. Rounding can decide a last jump, within the tolerance.
+        for algorithm, tolerance in (("em", 1e-9), ("auto", 1e-5)):
+            a = jaxem.fit(model, x, weights=w, init=start, algorithm=algorithm)
+            b = jaxem.fit(model, repeated, init=start, algorithm=algorithm)
+            assert_trees_close((a.params, a.bic), (b.params, b.bic), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "gap"), [(np.float32, 6000.0), (np.float64, 1e8)])

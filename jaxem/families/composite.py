@@ -87,6 +87,13 @@ class Composite(Family):
         """The sum of the parts'."""
         return sum(part.log_priors(own) for _, part, own in self._each(params) if own)
 
+    def guesses(self, key: Any, params: Params, batch: Batch, r: Array, fixed: Fixed) -> Params:
+        """Each part's."""
+        return self._merged(
+            part.guesses(key, own, *self.view(i, batch, r), held)
+            for i, part, own, held in self._each(params, fixed)
+        )
+
     def tied(self, params: Params) -> Params:
         """Each part's."""
         return self._merged(part.tied(own) for _, part, own in self._each(params))

@@ -133,13 +133,6 @@ class Product(Composite):
 
         return self._merged(one(*each) for each in self._each(params, fixed))
 
-    def guesses(self, key: Any, params: Params, batch: Batch, r: Array, fixed: Fixed) -> Params:
-        """Each part's."""
-        return self._merged(
-            part.guesses(key, own, *self.view(i, batch, r), held)
-            for i, part, own, held in self._each(params, fixed)
-        )
-
     def samples(
         self, key: PRNGKeyArray, params: Params, labels: Int[Array, " row"]
     ) -> Float[Array, "row column"]:

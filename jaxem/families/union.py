@@ -154,13 +154,6 @@ class Union(Composite):
             for i, part, own, held in self._each(params, fixed)
         )
 
-    def guesses(self, key: Any, params: Params, batch: Batch, r: Array, fixed: Fixed) -> Params:
-        """Each part's."""
-        return self._merged(
-            part.guesses(key, own, *self.view(i, batch, r), held)
-            for i, part, own, held in self._each(params, fixed)
-        )
-
     # After the fit
 
     def samples(
