@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 
 import jaxem
@@ -96,6 +97,9 @@ def compare(title, contenders, shapes, repeats):
             f"{title}, {n:,} x {d}, K = {k}, float32 (ms; a long fit is {SHORT + extra} iterations)"
         )
         x, present = blobs(n, d, k), installed(contenders)
+        can_deadlock = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+        if d >= 64 and can_deadlock and present.pop("gmmx", None):
+            print("  gmmx: skipped, its batched factorisations deadlock in jaxlib 0.10")
         calls = {
             (name, length): functools.partial(fit, x, k, length)
             for name, fit in present.items()

@@ -273,6 +273,10 @@ class Gaussian(Family):
         ridge = floors[None] * np.eye(len(floors))
         return {"mean": summary.mean, "covariance": summary.covariance + ridge}
 
+    def loosened(self, params: Params, fixed: Fixed) -> Params:
+        """The floor already keeps every variance off its boundary."""
+        return params
+
     def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:
         """The nearest covariances that belong to the family and respect the floor."""
         params = overlay(params, fixed)

@@ -15,8 +15,8 @@ from jaxem.fitting.job import Job
 from jaxem.fitting.result import Fit
 
 _MOST_SEARCHED_IN_FULL = 16
-_CONTENDERS = 6
-_CONTENDER_EFFORT, _LEADER_EFFORT = 1 / 4, 1 / 2
+_CONTENDERS = 5
+_CONTENDER_EFFORT, _LEADER_EFFORT = 1 / 4, 0.44
 _SCREENING_STARTS = 2
 _SCREENING_TOL = 1e-5
 
