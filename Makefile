@@ -8,7 +8,7 @@ demo: .venv/plot.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -14,6 +14,10 @@ MAY_IMPORT = {
     "models": {"core", "families"},
     "fitting": {"core", "engine"},
     "analysis": {"core", "engine", "fitting"},
+    "hierarchy": {"core"},
+    "plot": {"core", "engine", "families", "models", "fitting", "analysis", "hierarchy"},
+    "sklearn": {"core", "engine", "families", "models", "fitting", "analysis"},
+    "storage": {"core", "engine", "families", "models", "fitting"},
     "testing": {"core", "engine", "fitting", "models", "analysis"},
 }
 

@@ -22,6 +22,10 @@ class Batch(Module):
         index: Each row's position in the caller's data.
         labels: Known components, with -1 for unknown; None if no row has one.
         missing: The most NaN cells in any one row. Static, and 0 for complete data.
+        is_first: For a `sequential` model, whether each row begins a sequence. A batch holds whole
+            sequences, a row has its sequence's weight, and padding begins one in every row.
+        lanes: How many runs of equal length the rows form, each beginning with a sequence, so that
+            a recursion can go along all of them at once. Static.
     """
 
     def __init__(
@@ -32,6 +36,8 @@ class Batch(Module):
         index: Int[Array, " row"],
         labels: Int[Array, " row"] | None = None,
         missing: int = 0,
+        is_first: Bool[Array, " row"] | None = None,
+        lanes: int = 1,
     ) -> None:
         self.centred = centred
         self.origin = origin
@@ -39,6 +45,8 @@ class Batch(Module):
         self.index = index
         self.labels = labels
         self.missing = missing
+        self.is_first = is_first
+        self.lanes = lanes
 
     @property
     def x(self) -> Float[Array, "row column"]:

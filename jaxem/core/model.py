@@ -97,6 +97,7 @@ class LatentVariableModel(Module):
         shift_invariant: Whether the model reads `batch.centred`, so the data may be centred.
         handles_missing: Whether NaN cells are allowed.
         holds_rows: Whether θ holds the rows themselves, as a KDE's does.
+        sequential: Whether rows depend on those before them, so the data is a set of sequences.
         scored_apart: Whether the objective is not the log-likelihood, which `scores` then gives.
         searches_on_sample: Whether θ fitted to some of the rows is a start for all of them.
     """
@@ -108,6 +109,7 @@ class LatentVariableModel(Module):
     shift_invariant: Any = False
     handles_missing: Any = False
     holds_rows: Any = False
+    sequential: Any = False
     scored_apart: Any = False
     searches_on_sample: Any = False
 
