@@ -102,6 +102,11 @@ class Dataset:
         index = np.arange(start, stop) if self.index is None else self.index[start:stop]
         return dataclasses.replace(self, **arrays, index=index)
 
+    def pieces(self, n_rows: int | None = None) -> Iterator["Dataset"]:
+        """All the rows in order, as runs of `n_rows` that are in memory."""
+        n_rows = n_rows or max(1, (1 << 18) // self.n_columns)
+        return (self.window(start, start + n_rows) for start in range(0, len(self), n_rows))
+
     def expand(self, values: np.ndarray) -> np.ndarray:
         """One value for each of the caller's rows; a dropped row gets the first row's."""
         if self.index is None:
