@@ -1,5 +1,6 @@
 """Distributions q(Z) over each row's latent variable."""
 
+import math
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Array, Float, Int
 
+from jaxem.core.linalg import diagonal, factorise
 from jaxem.core.module import Module
 from jaxem.core.precision import keeps_precision
 
@@ -133,6 +135,36 @@ class PointMass(Posterior):
 
 
 Assignment = Categorical | PointMass
+
+
+class Normal(Posterior):
+    """q(z) = N(mean, covariance), for a continuous latent variable.
+
+    Attributes:
+        mean: One vector per row.
+        covariance: One matrix per row, or a single one that all rows share.
+    """
+
+    def __init__(
+        self,
+        mean: Float[Array, "row factor"],
+        covariance: Float[Array, "#row factor factor"],
+        log_evidence: Any = None,
+    ) -> None:
+        self.mean = mean
+        self.covariance = covariance
+        self.log_evidence = log_evidence
+
+    @keeps_precision
+    def entropy(self) -> Float[Array, " row"]:
+        """H(q) = log |2πe·covariance| / 2 for each row."""
+        pivots = diagonal(factorise(jnp.asarray(self.covariance))[0])
+        entropy = (jnp.log(pivots) + math.log(2 * math.pi * math.e) / 2).sum(axis=-1)
+        return jnp.broadcast_to(entropy, self.mean.shape[:1])
+
+    def mode(self) -> Float[Array, "row factor"]:
+        """The mean."""
+        return self.mean
 
 
 @keeps_precision

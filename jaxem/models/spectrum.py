@@ -1,0 +1,234 @@
+"""The leading eigenvectors of the data's covariance S, in float64, by the cheapest exact route.
+
+Each route reads the rows piece by piece. They are all in memory at once only where they are few
+or the answer is about as large as they are, and S is formed only where it is small.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxem.core.data import Dataset
+
+Each = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+"""`map`, perhaps on several cores."""
+
+Vectors = Float[np.ndarray, "axis column"]
+
+_LARGEST_SIDE = 4096
+_MOST_CELLS_HELD = 2**27
+# Products square the condition number: an eigenvalue this far below the first keeps six digits.
+_FAINTEST = 1e-9
+_SPARE_AXES = 10
+_MOST_BLOCKS = 8
+_FEWEST_PASSES, _MOST_PASSES = 5, 5000
+
+
+class Spectrum(NamedTuple):
+    """Principal axes, with variances whose divisor is the total weight.
+
+    Attributes:
+        mean: The weighted mean.
+        variances: The variance along each axis, largest first.
+        axes: Orthonormal rows.
+        rest: The total variance in all other directions.
+        columns: The variance of each column.
+    """
+
+    mean: Float[np.ndarray, " column"]
+    variances: Float[np.ndarray, " axis"]
+    axes: Vectors
+    rest: float
+    columns: Float[np.ndarray, " column"]
+
+    def leading(self, n: int | float) -> "Spectrum":
+        """The first `n` axes, or if `n` is a float the fewest that hold that share."""
+        if isinstance(n, float):
+            n = count_for(n, self.variances / self.columns.sum())
+        rest = self.rest + self.variances[n:].sum()
+        return self._replace(variances=self.variances[:n], axes=self.axes[:n], rest=rest)
+
+
+def count_for(share: float, ratios: np.ndarray) -> int:
+    """How many of the ratios it takes to reach `share`, rounding aside; all, if they do not."""
+    return min(int(np.cumsum(ratios).searchsorted(share - 1e-12)) + 1, len(ratios))
+
+
+def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """`map` on one core."""
+    return [function(item) for item in items]
+
+
+class Rows:
+    """The matrix A of centred rows times the roots of their weights, so that S = AᵀA / n.
+
+    Until `centre` is called, the rows are centred on the summary's mean, which may be a sample's.
+    Columns are divided by any `scale`. For the sake of starts, a missing cell is put at the mean,
+    and the rest of its column is moved out to keep the variance.
+    """
+
+    def __init__(self, data: Dataset, each: Each = in_turn, scale: Any = None) -> None:
+        self.data, self.each, self.mean = data, each, data.summary.mean
+        if data.missing:
+            seen = sum(piece.counts @ ~np.isnan(piece.x) for piece in data.pieces())
+            seen = np.where(seen > 0, seen / data.total_weight, 1)
+            scale = np.sqrt(seen) * (1 if scale is None else scale)
+        self.scale, self.columns = scale, np.full(data.n_columns, np.nan)
+
+    def of(self, piece: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        """One piece of A / √n, and the factor that each of its rows was given."""
+        rows = np.subtract(piece.x, self.mean, dtype=np.float64)
+        if self.data.missing:
+            rows[np.isnan(rows)] = 0
+        if self.scale is not None:
+            rows /= self.scale
+        roots = np.sqrt(piece.counts / self.data.total_weight)
+        rows *= roots[:, None]
+        return rows, roots
+
+    def total(self, term: Callable[..., np.ndarray], n_rows: int = 32) -> np.ndarray:
+        """`term(rows, roots)` summed, in a fixed order, over pieces of at least `n_rows`."""
+        n_rows = max(2**17 // self.data.n_columns, n_rows)
+        at_once = int(np.clip(2**23 // (n_rows * self.data.n_columns), 2, 32))
+        pieces, total = self.data.pieces(n_rows), 0
+        while some := list(itertools.islice(pieces, at_once)):
+            total = sum(self.each(lambda piece: term(*self.of(piece)), some), total)
+        return np.asarray(total)
+
+    def centre(self) -> None:
+        """Find the exact mean, and each column's variance."""
+        for _ in range(2):
+            sums = self.total(lambda a, r: np.stack([r @ a, np.einsum("ij,ij->j", a, a)]))
+            if self._move(*sums):
+                break
+
+    def _move(self, shift: np.ndarray, squares: np.ndarray) -> bool:
+        """Centre on the true mean. False if that was so far off that the sums have lost digits."""
+        before, self.columns = self.mean, np.maximum(squares - shift**2, 0)
+        self.mean = before + shift * (1 if self.scale is None else self.scale)
+        return bool(((shift**2 <= 16 * self.columns) | (self.mean == before)).all())
+
+    def covariance(self) -> Float[np.ndarray, "column column"]:
+        """S, in a pass that also centres the rows."""
+        for _ in range(2):
+            sums = self.total(lambda a, r: np.vstack([a.T @ a, r @ a]), min(len(self.mean), 1024))
+            if self._move(sums[-1], sums.diagonal()):
+                break
+        return sums[:-1] - np.outer(sums[-1], sums[-1])
+
+    def times_covariance(self, vectors: Vectors) -> Vectors:
+        """VS."""
+        return self.total(lambda a, _: (vectors @ a.T) @ a, 4 * len(vectors))
+
+    def root(self) -> Float[np.ndarray, "row column"]:
+        """An R with RᵀR = S, and no more rows than columns: A itself, or its QR triangle."""
+        n_rows, n_columns = len(self.data), self.data.n_columns
+        if n_rows <= n_columns:
+            return np.vstack(self.each(lambda p: self.of(p)[0], list(self.data.pieces())))
+        triangle: Any = np.empty((0, n_columns))
+        for piece in self.data.pieces(max(2**16 // n_columns, 4 * n_columns)):
+            triangle = np.linalg.qr(np.vstack([triangle, self.of(piece)[0]]), mode="r")
+        return triangle
+
+
+def decompose(rows: Rows, n: int | float, tolerance: float = 1e-8) -> Spectrum:
+    """`n` principal axes, or if `n` is a float those that hold that share of the variance.
+
+    Where the route is iterative, it ends when ‖Sv - λv‖ ≤ tolerance·λ for each of them.
+    """
+    data = rows.data
+    side = min(len(data), data.n_columns)
+    is_small = side <= _LARGEST_SIDE and (
+        side == data.n_columns or len(data) * data.n_columns <= _MOST_CELLS_HELD
+    )
+    is_share = isinstance(n, float)
+    count = (side if is_small else _SPARE_AXES) if is_share else int(n)
+    while (block := count + _SPARE_AXES) * _MOST_BLOCKS < side:
+        # Per cell, a pass costs about 4·block + 100 operations, and the direct route this many.
+        direct = side * (1 + 6 * side / max(len(data), data.n_columns))
+        n_passes = int(direct / (4 * block + 100)) if is_small else _MOST_PASSES
+        found = _by_krylov(rows, count, n_passes, tolerance) if n_passes >= _FEWEST_PASSES else None
+        if found is None and not is_small:
+            raise ArithmeticError(
+                f"the components did not settle in {n_passes} passes; ask for more"
+            )
+        if found is None or (is_small and _is_faint(found, side)):
+            break
+        if not is_share or found.variances.sum() >= n * found.columns.sum():
+            return found.leading(n)
+        count *= 2
+    return _directly(rows, n)
+
+
+def _directly(rows: Rows, n: int | float) -> Spectrum:
+    """From the smaller of AᵀA and AAᵀ; or from an SVD, if that would lose a wanted digit."""
+    side, root = min(len(rows.data), rows.data.n_columns), None
+    count = side if isinstance(n, float) else n
+    if side == rows.data.n_columns:
+        found = _spectrum(rows, *leading_eigenpairs(rows.covariance(), count)).leading(n)
+    else:
+        rows.centre()
+        root = rows.root()
+        found = _spectrum(rows, *leading_eigenpairs(_gram(root, rows.each), count)).leading(n)
+    if _is_faint(found, side):
+        if root is None:
+            rows.centre()
+            root = rows.root()
+        _, sizes, axes = np.linalg.svd(root, full_matrices=False)
+        return Spectrum(rows.mean, sizes**2, axes, 0.0, rows.columns).leading(n)
+    if root is None:
+        return found
+    return found._replace(axes=(found.axes / np.sqrt(found.variances)[:, None]) @ root)
+
+
+def _gram(root: np.ndarray, each: Each) -> np.ndarray:
+    return np.asarray(sum(each(lambda part: part @ part.T, np.array_split(root, 4, axis=1))))
+
+
+def leading_eigenpairs(matrix: np.ndarray, n: int) -> tuple[np.ndarray, Vectors]:
+    """The `n` largest eigenvalues of a symmetric matrix, and their eigenvectors as rows."""
+    from scipy.linalg import eigh
+
+    size = len(matrix)
+    if 8 * n < size:
+        values, vectors = eigh(matrix, subset_by_index=(size - n, size - 1), check_finite=False)
+        if len(values) == n:  # LAPACK can return too few where the last of them ties.
+            return values[::-1], vectors.T[::-1]
+    values, vectors = np.linalg.eigh(matrix)
+    return values[::-1][:n], vectors.T[::-1][:n]
+
+
+def _by_krylov(rows: Rows, n: int, n_passes: int, tolerance: float) -> Spectrum | None:
+    """Block Lanczos with restarts, which stores only vectors. None if the passes run out."""
+    rows.centre()
+    size, n_columns = n + _SPARE_AXES, rows.data.n_columns
+    basis = images = np.empty((0, n_columns))
+    new = np.random.default_rng(0).normal(size=(size, n_columns))
+    for _ in range(n_passes):
+        for _ in range(2):  # Orthogonalising twice is enough.
+            new = np.linalg.qr((new - (new @ basis.T) @ basis).T)[0].T
+        basis, images = np.vstack([basis, new]), np.vstack([images, rows.times_covariance(new)])
+        values, turn = leading_eigenpairs(basis @ images.T, min(len(basis), 3 * size))
+        axes = turn[:size] @ basis
+        new = turn[:size] @ images - values[:size, None] * axes
+        errors = np.linalg.norm(new[:n] / values[0], axis=1)
+        if (errors <= tolerance * values[:n] / values[0] + 1e-14).all():
+            return _spectrum(rows, values[:n], axes[:n])
+        if len(basis) >= _MOST_BLOCKS * size:
+            basis, images = turn @ basis, turn @ images
+    return None
+
+
+def _spectrum(rows: Rows, variances: np.ndarray, axes: Vectors) -> Spectrum:
+    variances, is_all = np.maximum(variances, 0), len(variances) == rows.data.n_columns
+    rest = 0.0 if is_all else max(rows.columns.sum() - variances.sum(), 0.0)
+    return Spectrum(rows.mean, variances, axes, rest, rows.columns)
+
+
+def _is_faint(found: Spectrum, side: int) -> bool:
+    """Whether a variance, or what is left beyond them, is too small for products to find."""
+    least = min(found.variances[-1], found.rest if len(found.variances) < side else np.inf)
+    return bool(least <= _FAINTEST * found.variances[0])
