@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def is_array(value: Any) -> bool:
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """What a module, a named tuple or a dataclass consists of; None for anything else."""
     if isinstance(value, Module):
-        return {name: part for name, part in vars(value).items() if name != "_traced"}
+        return value._attributes()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -84,8 +84,27 @@ def encode(value: Any, array: Encoder, other: Encoder, place: Place = ()) -> Nod
     if isinstance(value, enum.Enum):
         return {whose: kind.__name__, "member": value.name}
     if (parts := attributes_of(value)) is not None:
-        return {whose: kind.__name__, "attributes": {k: inner(v, k) for k, v in parts.items()}}
+        node: Node = {whose: kind.__name__}
+        if bases := [base.__name__ for base in kind.__mro__[1:] if is_built_in(base)]:
+            node["bases"] = bases
+        return node | {"attributes": {name: inner(part, name) for name, part in parts.items()}}
     return other(value, place)
+
+
+def walk(node: Node) -> Iterator[dict[str, Node]]:
+    """Every form in a tree that is a JSON object, outermost first."""
+    if isinstance(node, dict):
+        yield node
+        node = next(
+            (node[key] for key in ("attributes", "dict", "list", "pairs") if key in node), []
+        )
+    for part in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from walk(part)
+
+
+def path_of(place: Place) -> str:
+    """A place, as messages write it."""
+    return ".".join(map(str, place))
 
 
 def description(value: Any) -> Node:
@@ -100,11 +119,11 @@ def description(value: Any) -> Node:
         if id(thing) in open_now or len(place) > _DEEPEST:
             return {"given": name_of(thing)}
         open_now.append(id(thing))
-        state = encode(_state(thing), _digest, other, (*place, "state"))
+        state = encode(_state(thing), digest, other, (*place, "state"))
         open_now.pop()
         return {"given": name_of(thing), "state": state}
 
-    return encode(value, _digest, other)
+    return encode(value, digest, other)
 
 
 def fingerprint(value: Any) -> str:
@@ -112,10 +131,11 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(description(value), sort_keys=True).encode()).hexdigest()
 
 
-def _digest(array: np.ndarray, place: Place) -> Node:
+def digest(array: np.ndarray, place: Place) -> Node:
+    """An array's type, shape and SHA-256."""
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
-    digest = hashlib.sha256(flat.view(np.uint8).data).hexdigest()
-    return {"dtype": array.dtype.name, "shape": list(array.shape), "sha256": digest}
+    mark = hashlib.sha256(flat.view(np.uint8).data).hexdigest()
+    return {"dtype": array.dtype.name, "shape": list(array.shape), "sha256": mark}
 
 
 def _state(thing: Any) -> Any:

@@ -23,6 +23,10 @@ class Module(metaclass=_Sealing):
 
     _traced: tuple[str, ...]
 
+    fitted_names: Any = None
+    """The names of the columns that a fit's model saw. They are no part of the pytree, so new names
+    compile nothing."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
@@ -43,8 +47,11 @@ class Module(metaclass=_Sealing):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        public = (f"{k}={v!r}" for k, v in vars(self).items() if not k.startswith("_"))
+        public = (f"{k}={v!r}" for k, v in self._attributes().items() if not k.startswith("_"))
         return f"{type(self).__name__}({', '.join(public)})"
+
+    def _attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_traced", "fitted_names")}
 
     def _seal(self) -> None:
         # Decided once: JAX rebuilds pytrees around placeholders, which must not change sides.
@@ -52,7 +59,8 @@ class Module(metaclass=_Sealing):
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         attributes, traced = vars(self), self._traced
-        static = tuple(item for item in attributes.items() if item[0] not in traced)
+        left_out = (*traced, "fitted_names")
+        static = tuple(item for item in attributes.items() if item[0] not in left_out)
         return [attributes[name] for name in traced], static
 
     @classmethod

@@ -42,6 +42,7 @@ class Fit(Density):
     flaws: tuple[str, ...]
     notes: tuple[str, ...]
     _source: Record | Callable[[], Record]
+    monotone: bool = True
 
     @functools.cached_property
     def _record(self) -> Record:
