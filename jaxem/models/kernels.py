@@ -1,49 +1,171 @@
-"""Where a KDE's kernels stand, and which rows may teach it a bandwidth."""
+"""The shapes of a KDE's kernel: radial, and normalised in any number of dimensions."""
 
-import numpy as np
+import math
+from abc import ABC, abstractmethod
+from typing import Any
 
-from jaxem.core.data import Dataset
-from jaxem.core.model import Params
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
 
-def place_kernels(data: Dataset, learning: bool) -> Params:
-    """One kernel on each row: "centres", "weights", and each of the caller's rows' "own" kernel.
+class Kernel(ABC):
+    """K(z) ∝ k(‖z‖ / radius), with the radius at which each coordinate has variance 1.
 
-    Two kinds of row would spoil a learned bandwidth. Copies of a row explain each other at any
-    bandwidth, however small, so they share one kernel and are left out together. A grossly
-    isolated row would inflate it, so it keeps its kernel but is outside the objective (own = -1).
+    A subclass gives the profile k, with k(0) = 1, its moments, and draws at radius 1.
     """
-    centres, weights, own = np.array(data.x, np.float64), data.counts, np.arange(len(data))
-    if learning:
-        distinct, copy_of, n_copies = np.unique(
-            centres, axis=0, return_inverse=True, return_counts=True
-        )
-        copy_of = copy_of.ravel()
-        if _are_copies(distinct, n_copies, data.summary.spread):
-            centres, weights, own = distinct, np.bincount(copy_of, weights), copy_of
-            n_copies = np.ones_like(n_copies)
-        is_isolated = _is_far(distinct / data.summary.spread) & (n_copies == 1)
-        own = np.where(is_isolated[copy_of], -1, own)
-    by_row = np.full(data.n_given, -1.0)
-    if len(centres) > 1:
-        by_row[data.row_numbers] = own
-    return {"centres": centres, "weights": weights / weights.sum(), "own": by_row}
+
+    is_compact = True
+
+    @abstractmethod
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        """k(r), from r². `xp` is NumPy or `jax.numpy`."""
+
+    @abstractmethod
+    def log_moment(self, p: int) -> float:
+        """log ∫ k(r)·rᵖ dr, over r ≥ 0."""
+
+    @abstractmethod
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        """`n` points with density ∝ k(‖u‖)."""
+
+    def log_profile(self, r2: Array) -> Array:
+        """log k(r), which is -∞ outside the support."""
+        return jnp.log(self.profile(r2))
+
+    def cutoff(self, level: float) -> float:
+        """The r beyond which k(r) is below `level`."""
+        return 1.0
+
+    def radius(self, d: int) -> float:
+        """The unit of r, in standard deviations: E[r²] = d / radius²."""
+        return math.sqrt(d * math.exp(self.log_moment(d - 1) - self.log_moment(d + 1)))
+
+    def log_volume(self, d: int) -> float:
+        """log ∫ k(‖u‖) du: the area of the unit sphere times a moment."""
+        return math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2) + self.log_moment(d - 1)
 
 
-def _are_copies(distinct: np.ndarray, n_copies: np.ndarray, spread: np.ndarray) -> bool:
-    """Whether most rows have a twin, on a grid too fine for rounding to explain that."""
-    n_rows = n_copies.sum()
-    if n_copies[n_copies > 1].sum() < n_rows / 2 or len(distinct) < 3:
-        return False
-    gaps = np.diff(np.sort(distinct, axis=0), axis=0)
-    finest = np.where(gaps > 1e-9 * spread, gaps, 4 * spread).min(axis=0)
-    return bool(np.log(np.maximum(4 * spread / finest, 1)).sum() > np.log(50 * len(distinct)))
+class Gaussian(Kernel):
+    """k(r) = exp(-r²/2)."""
+
+    is_compact = False
+
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        return xp.exp(-0.5 * r2)
+
+    def log_profile(self, r2: Array) -> Array:
+        return -0.5 * r2
+
+    def log_moment(self, p: int) -> float:
+        return (p - 1) / 2 * math.log(2) + math.lgamma((p + 1) / 2)
+
+    def radius(self, d: int) -> float:
+        return 1.0
+
+    def cutoff(self, level: float) -> float:
+        return math.sqrt(-2 * math.log(level))
+
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        return jax.random.normal(key, (n, d), dtype)
 
 
-def _is_far(points: np.ndarray) -> np.ndarray:
-    """Rows whose nearest neighbour is several spreads away, and far beyond the usual distance."""
-    from scipy.spatial import KDTree
+class Exponential(Kernel):
+    """k(r) = exp(-r)."""
 
-    distance = KDTree(points).query(points, k=2, eps=0.5, workers=-1)[0][:, 1]
-    usual = np.quantile(distance, 0.75, method="lower")
-    return distance > max(5 * np.sqrt(points.shape[1]), 10 * usual)
+    is_compact = False
+
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        return xp.exp(-xp.sqrt(r2))
+
+    def log_profile(self, r2: Array) -> Array:
+        return -jnp.sqrt(r2)
+
+    def log_moment(self, p: int) -> float:
+        return math.lgamma(p + 1)
+
+    def cutoff(self, level: float) -> float:
+        return -math.log(level)
+
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        """A Gaussian whose variance is χ² with d + 1 degrees of freedom."""
+        z = jax.random.normal(key, (n, 2 * d + 1), dtype)
+        return z[:, :d] * jnp.linalg.norm(z[:, d:], axis=1, keepdims=True)
+
+
+class Beta(Kernel):
+    """k(r) = (1 - r²)ᵃ up to r = 1: the top-hat, Epanechnikov and biweight at a = 0, 1 and 2."""
+
+    def __init__(self, power: int) -> None:
+        self.power = power
+
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        return xp.where(r2 < 1, (1 - xp.minimum(r2, 1)) ** self.power, 0)
+
+    def log_moment(self, p: int) -> float:
+        return _log_beta((p + 1) / 2, self.power + 1) - math.log(2)
+
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        """The first d coordinates of a point on the sphere in d + 2a + 2 dimensions."""
+        z = jax.random.normal(key, (n, d + 2 * self.power + 2), dtype)
+        return z[:, :d] / jnp.linalg.norm(z, axis=1, keepdims=True)
+
+
+class Triangular(Kernel):
+    """k(r) = 1 - r up to r = 1."""
+
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        return xp.maximum(1 - xp.sqrt(r2), 0)
+
+    def log_moment(self, p: int) -> float:
+        return _log_beta(p + 1, 2)
+
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        """A point under a cone: a slice, with chance ∝ its radiusᵈ, then a point in that ball."""
+        first, second = jax.random.split(key)
+        radius = jax.random.uniform(first, (n, 1), dtype) ** (1 / (d + 1))
+        return radius * Beta(0).draw(second, n, d, dtype)
+
+
+class Cosine(Kernel):
+    """k(r) = cos(πr/2) up to r = 1."""
+
+    def profile(self, r2: Any, xp: Any = jnp) -> Any:
+        return xp.sin(math.pi / 2 * Triangular().profile(r2, xp))
+
+    def log_moment(self, p: int) -> float:
+        """Integrate the series of sin(π(1 - r)/2) term by term."""
+        total, term = 0.0, math.pi / 2 / ((p + 1) * (p + 2))
+        for k in range(1, 16):
+            total += term
+            term *= -((math.pi / 2) ** 2) / ((p + 2 * k + 1) * (p + 2 * k + 2))
+        return math.log(total)
+
+    def draw(self, key: PRNGKeyArray, n: int, d: int, dtype: Any) -> Float[Array, "row column"]:
+        """By rejection from Epanechnikov's kernel: cos(πr/2) / (1 - r²) lies in [π/4, 1]."""
+
+        def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            key, points, is_done = state
+            key, first, second = jax.random.split(key, 3)
+            trial = Beta(1).draw(first, n, d, dtype)
+            r2 = (trial**2).sum(axis=1, keepdims=True)
+            is_kept = jax.random.uniform(second, (n, 1), dtype) * (1 - r2) < self.profile(r2)
+            return key, jnp.where(is_done, points, trial), is_done | is_kept
+
+        start = (key, jnp.zeros((n, d), dtype), jnp.zeros((n, 1), bool))
+        return jax.lax.while_loop(lambda state: ~state[2].all(), attempt, start)[1]
+
+
+KERNELS: dict[str, Kernel] = {
+    "gaussian": Gaussian(),
+    "epanechnikov": Beta(1),
+    "tophat": Beta(0),
+    "triangular": Triangular(),
+    "biweight": Beta(2),
+    "cosine": Cosine(),
+    "exponential": Exponential(),
+}
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
