@@ -8,6 +8,7 @@ sparse chain may later need that state. So it is trusted only if every predicted
 clear of 0, which bounds what rounding can have lost. Otherwise the work is redone in logarithms.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,15 +28,15 @@ LEAST_PREDICTED = 5e-16
 _MOST_STATES_FUSED = 32
 _PAIRS_AT_ONCE = 2**16
 
-Steps = Float[Array, "step state lane"]
+Rows = Float[Array, "state row"]
 Matrix = Float[Array, "state state"]
 
 
 class Trellis(Module):
-    """The potentials of whole sequences laid end to end, folded into lanes that run side by side.
+    """The potentials of whole sequences laid end to end, in lanes that each begin with a sequence.
 
-    A logarithm of 0 is held as a huge negative number. No sum then gives NaN, and the recursions
-    carry on past an impossible row, whose evidence alone is -∞.
+    A logarithm of 0 is held as `never`, a huge negative number. No sum then gives NaN, and the
+    recursions carry on past an impossible row, whose evidence alone is -∞.
     """
 
     def __init__(
@@ -45,29 +46,39 @@ class Trellis(Module):
         is_first: Bool[Array, " row"],
         lanes: int = 1,
     ) -> None:
-        self.lanes = lanes
         self.never = jnp.asarray(jnp.finfo(log_potentials.dtype).min / 8)
-        self.log_potentials = self.fold(jnp.maximum(log_potentials, self.never))
+        self.log_potentials = jnp.maximum(log_potentials.T, self.never)
         self.log_transitions = jnp.maximum(jnp.asarray(log_transitions, wide()), self.never)
-        self.is_first = self.fold(is_first[:, None])
+        self.is_first = jnp.asarray(is_first)[None]
+        self.lanes = lanes
 
     @property
-    def is_last(self) -> Bool[Array, "step 1 lane"]:
+    def is_last(self) -> Bool[Array, "1 row"]:
         """Whether each row ends a sequence."""
-        return jnp.roll(self.is_first, -1, axis=0)
+        return jnp.roll(self.is_first, -1, axis=1)
 
-    def fold(self, values: Float[Array, "row state"]) -> Steps:
-        """Rows as steps by states by lanes, so that a step vectorises along the lanes."""
-        return values.T.reshape(values.shape[1], self.lanes, -1).transpose(2, 0, 1)
+    def scan(self, step: Callable[..., Any], rows: Any, start: Any, reverse: bool = False) -> Any:
+        """`lax.scan` along all lanes at once. Steps see, and give, arrays of states by lanes.
 
-    def unfold(self, values: Steps) -> Float[Array, "row state"]:
+        `start` makes the first carry from one step's `rows`. Returns the last carry, and the rows.
+        """
+        steps = jax.tree.map(self.fold, rows)
+        carry = start(*(a[0] for a in steps))
+        carry, found = lax.scan(lambda c, now: step(c, *now), carry, steps, reverse=reverse)
+        return carry, jax.tree.map(self.unfold, found)
+
+    def fold(self, values: Rows) -> Float[Array, "step state lane"]:
+        """Lanes go last, so that a step vectorises along them."""
+        return values.reshape(len(values), self.lanes, -1).transpose(2, 0, 1)
+
+    def unfold(self, values: Float[Array, "step state lane"]) -> Rows:
         """The inverse of `fold`."""
-        return values.transpose(1, 2, 0).reshape(values.shape[1], -1).T
+        return values.transpose(1, 2, 0).reshape(values.shape[1], -1)
 
-    def evidence(self, values: Float[Array, "step 1 lane"]) -> Float[Array, " row"]:
+    def evidence(self, values: Float[Array, "1 row"]) -> Float[Array, " row"]:
         """Each row's log evidence, with a true -∞ where the row is impossible."""
         values = jnp.where(values < self.never / 2, -jnp.inf, values)
-        return self.unfold(values)[:, 0].astype(self.log_potentials.dtype)
+        return values[0].astype(self.log_potentials.dtype)
 
 
 class Chain(Categorical):
@@ -88,17 +99,16 @@ class Chain(Categorical):
         def tempered(logs: Array) -> Array:
             scaled = logs * jnp.asarray(1 / temperature, logs.dtype)
             never = trellis.never.astype(logs.dtype)
-            return jnp.where(logs > never, jnp.maximum(scaled, never), never)
+            return jnp.where(logs <= never, never, jnp.maximum(scaled, never))
 
         self.trellis = trellis = trellis.replace(
             log_potentials=tempered(trellis.log_potentials),
             log_transitions=tempered(trellis.log_transitions),
         )
-        found = _forward_backward(trellis, trellis.fold(weights[:, None].astype(dtype)))
-        self.probs, self.filtered = trellis.unfold(found.smoothed), trellis.unfold(found.filtered)
+        found = _forward_backward(trellis, weights[None].astype(dtype))
+        self.probs, self.filtered, self.moves = found.smoothed.T, found.filtered.T, found.moves
         self.log_evidence = jnp.asarray(temperature, dtype) * trellis.evidence(found.log_evidence)
-        self.log_confidence = jnp.log(self.probs.T.max(axis=0))
-        self.moves = found.moves
+        self.log_confidence = jnp.log(_over_states(jnp.maximum, found.smoothed)[0])
 
     @keeps_precision
     def mode(self) -> Int[Array, " row"]:
@@ -108,22 +118,19 @@ class Chain(Categorical):
     @keeps_precision
     def entropy(self) -> Float[Array, " row"]:
         """H(zₜ | zₜ₋₁) for each row, which sums to each sequence's entropy."""
-        alone = entr(self.probs).sum(axis=1)
-        return alone + self.over_pairs(
-            lambda xi: entr(xi).sum(axis=(0, 1)) - sum(entr(xi.sum(i)).sum(0) for i in (0, 1))
-        )
+        later = self.over_pairs(lambda xi: entr(xi).sum((0, 1)) - entr(xi.sum(axis=1)).sum(axis=0))
+        return jnp.where(self.trellis.is_first[0], super().entropy(), later)
 
     def over_pairs(self, function: Callable[[Array], Array]) -> Float[Array, " row"]:
         """`function` of ξₜ = q(zₜ₋₁, zₜ), as states by states by lanes; 0 in a first row."""
         trellis = self.trellis
-        before = jnp.roll(_filter_in_logs(trellis, jax.nn.logsumexp)[0], 1, axis=0)
+        before = jnp.roll(_filter_in_logs(trellis, jax.nn.logsumexp)[0], 1, axis=1)
         values = lax.map(
-            lambda step: function(_pairs(trellis, *step)),
-            (before, trellis.fold(self.probs)),
+            lambda step: function(_pairs(trellis, *step))[None],
+            (trellis.fold(before), trellis.fold(self.probs.T)),
             batch_size=max(_PAIRS_AT_ONCE // (trellis.log_transitions.size * trellis.lanes), 1),
         )
-        values = jnp.where(trellis.is_first, 0, values[:, None])
-        return trellis.unfold(values)[:, 0].astype(self.probs.dtype)
+        return jnp.where(trellis.is_first, 0, trellis.unfold(values))[0].astype(self.probs.dtype)
 
 
 def viterbi(trellis: Trellis) -> PointMass:
@@ -131,13 +138,15 @@ def viterbi(trellis: Trellis) -> PointMass:
     best, log_evidence = _filter_in_logs(trellis, jnp.max)
     log_transitions = jnp.asarray(trellis.log_transitions)
 
-    def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = first_minimum(-now[0] - jnp.where(now[1], 0, log_transitions[:, later]))[1]
+    def step(later: Array, own: Array, is_last: Array) -> tuple[Array, Array]:
+        state = first_minimum(-own - jnp.where(is_last, 0, log_transitions[:, later]))[1]
         return state, state[None]
 
-    end = jnp.zeros_like(best[0, 0], jnp.int32)
-    path = lax.scan(step, end, (best, trellis.is_last), reverse=True)[1]
-    return PointMass(trellis.unfold(path)[:, 0], trellis.evidence(log_evidence), best.shape[1])
+    def start(own: Array, _: Array) -> Array:
+        return jnp.zeros_like(own[0], jnp.int32)
+
+    path = trellis.scan(step, (best, trellis.is_last), start, reverse=True)[1]
+    return PointMass(path[0], trellis.evidence(log_evidence), len(best))
 
 
 def count_moves(q: Assignment, weights: Float[Array, " row"], is_first: Array) -> Matrix:
@@ -170,42 +179,53 @@ def walk(key: PRNGKeyArray, initial: Array, transitions: Matrix, n: int) -> Int[
 
 
 class _Marginals(NamedTuple):
-    filtered: Steps
-    smoothed: Steps
-    log_evidence: Float[Array, "step 1 lane"]
+    filtered: Rows
+    smoothed: Rows
+    log_evidence: Float[Array, "1 row"]
     moves: Matrix
 
 
-def _forward_backward(trellis: Trellis, weights: Float[Array, "step 1 lane"]) -> _Marginals:
+def _forward_backward(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marginals:
     """The scaled recursions where they are provably right, and logarithms otherwise."""
-    top = lax.stop_gradient(trellis.log_potentials.max(axis=1, keepdims=True))
+    top = lax.stop_gradient(_over_states(jnp.maximum, trellis.log_potentials))
     potentials = jnp.exp(trellis.log_potentials - top)
     transitions = jnp.exp(trellis.log_transitions).astype(potentials.dtype)
 
-    def forward(predicted: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        predicted = jnp.where(now[1], 1, jnp.maximum(predicted, LEAST_PREDICTED))
-        joint = predicted * now[0]
+    def forward(predicted: Array, own: Array, is_first: Array) -> tuple[Array, Array]:
+        """p(zₜ | x before t)."""
+        predicted = jnp.where(is_first, 1, jnp.maximum(predicted, LEAST_PREDICTED))
+        joint = predicted * own
         return _times(transitions, joint / joint.sum(axis=0, keepdims=True)), predicted
 
-    predicted = lax.scan(forward, potentials[0], (potentials, trellis.is_first))[1]
+    def backward(later: Array, update: Array, is_last: Array) -> tuple[Array, Array]:
+        """ρₜ = smoothed / predicted = (φₜ / p(xₜ | x before t))·Aρₜ₊₁."""
+        ratio = update * jnp.where(is_last, 1, _times(transitions.T, later))
+        return ratio, ratio
+
+    predicted = trellis.scan(forward, (potentials, trellis.is_first), _ones)[1]
 
     def scaled() -> _Marginals:
-        evidence = (predicted * potentials).sum(axis=1, keepdims=True)
+        evidence = _over_states(jnp.add, predicted * potentials)
         update = potentials * (1 / evidence)
-
-        def backward(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            """ρₜ = smoothed / predicted = (φₜ / p(xₜ | x before t))·Aρₜ₊₁."""
-            ratio = now[0] * jnp.where(now[1], 1, _times(transitions.T, later))
-            return ratio, ratio
-
-        ratio = lax.scan(backward, update[0], (update, trellis.is_last), reverse=True)[1]
-        ratio *= 1 / (predicted * ratio).sum(axis=1, keepdims=True)  # Rounding makes it drift.
+        ratio = trellis.scan(backward, (update, trellis.is_last), _ones, reverse=True)[1]
+        ratio *= 1 / _over_states(jnp.add, predicted * ratio)  # Rounding makes it drift.
         filtered, arriving = predicted * update, ratio * jnp.where(trellis.is_first, 0, weights)
-        moves = transitions * jnp.einsum("til,tjl->ij", filtered[:-1], arriving[1:])
+        moves = transitions * (filtered[:, :-1] @ arriving[:, 1:].T)
         return _Marginals(filtered, predicted * ratio, top + jnp.log(evidence), moves)
 
-    is_safe = predicted.min() > LEAST_PREDICTED
+    is_safe = _over_states(jnp.minimum, predicted).min() > LEAST_PREDICTED
     return lax.cond(is_safe, scaled, lambda: _smooth_in_logs(trellis, weights))
+
+
+def _over_states(combine: Any, values: Rows) -> Float[Array, "1 row"]:
+    """A reduction. Written out, a short one is fused with its neighbours and is far faster."""
+    if len(values) > _MOST_STATES_FUSED:
+        return combine.reduce(values, axis=0, keepdims=True)
+    return functools.reduce(combine, [values[k : k + 1] for k in range(len(values))])
+
+
+def _ones(first: Array, *_: Array) -> Array:
+    return jnp.ones_like(first)
 
 
 def _times(matrix: Matrix, vectors: Float[Array, "state lane"]) -> Float[Array, "state lane"]:
@@ -215,19 +235,19 @@ def _times(matrix: Matrix, vectors: Float[Array, "state lane"]) -> Float[Array, 
     return (matrix[:, :, None] * vectors[:, None]).sum(axis=0)
 
 
-def _filter_in_logs(trellis: Trellis, total: Callable[..., Array]) -> tuple[Steps, Steps]:
+def _filter_in_logs(trellis: Trellis, total: Callable[..., Array]) -> tuple[Rows, Rows]:
     """log p(zₜ | x up to t) and each row's log evidence. With max as the `total`, Viterbi's."""
+    dtype = trellis.log_transitions.dtype
 
-    def step(before: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def step(before: Array, own: Array, is_first: Array) -> tuple[Array, tuple[Array, Array]]:
         predicted = total(before[:, None] + trellis.log_transitions[:, :, None], axis=0)
-        joint = jnp.where(now[1], 0, predicted) + now[0].astype(before.dtype)
+        joint = jnp.where(is_first, 0, predicted) + own
         top = lax.stop_gradient(joint.max(axis=0, keepdims=True))
         rest = total(joint - top, axis=0, keepdims=True)
-        filtered = jnp.maximum(joint - top - rest, trellis.never.astype(before.dtype))
+        filtered = jnp.maximum(joint - top - rest, trellis.never.astype(dtype))
         return filtered, (filtered, top + rest)
 
-    start = jnp.asarray(trellis.log_potentials[0], trellis.log_transitions.dtype)
-    return lax.scan(step, start, (trellis.log_potentials, trellis.is_first))[1]
+    return trellis.scan(step, (trellis.log_potentials.astype(dtype), trellis.is_first), _ones)[1]
 
 
 def _pairs(trellis: Trellis, before: Array, smoothed: Array) -> Float[Array, "state state lane"]:
@@ -236,20 +256,21 @@ def _pairs(trellis: Trellis, before: Array, smoothed: Array) -> Float[Array, "st
     return backwards * smoothed[None].astype(backwards.dtype)
 
 
-def _smooth_in_logs(trellis: Trellis, weights: Float[Array, "step 1 lane"]) -> _Marginals:
+def _smooth_in_logs(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marginals:
     """Only the filter needs logarithms: what underflows going back is truly negligible."""
     log_filtered, log_evidence = _filter_in_logs(trellis, jax.nn.logsumexp)
 
-    def step(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[Any, Array]:
-        (later, moves), (own, is_last, weight) = carry, now
-        xi = _pairs(trellis, own, later)
+    def step(carry: tuple[Array, Array], own: Array, is_last: Array, weight: Array) -> Any:
+        xi = _pairs(trellis, own, carry[0])
         smoothed = jnp.where(is_last, jnp.exp(own), xi.sum(axis=1))
         smoothed /= smoothed.sum(axis=0, keepdims=True)
-        moves += xi * jnp.where(is_last, 0, weight)[None].astype(xi.dtype)
+        moves = carry[1] + xi * jnp.where(is_last, 0, weight)[None].astype(xi.dtype)
         return (smoothed, moves), smoothed
 
-    nothing = jnp.zeros_like(log_filtered[0])
-    carry, steps = (nothing, nothing[None] * nothing[:, None]), (trellis.is_last, weights)
-    (_, moves), smoothed = lax.scan(step, carry, (log_filtered, *steps), reverse=True)
+    def start(own: Array, *_: Array) -> tuple[Array, Array]:
+        return jnp.zeros_like(own), jnp.zeros_like(own[None] + own[:, None])
+
+    rows = (log_filtered, trellis.is_last, weights)
+    (_, moves), smoothed = trellis.scan(step, rows, start, reverse=True)
     found = _Marginals(jnp.exp(log_filtered), smoothed, log_evidence, moves.sum(axis=2))
     return jax.tree.map(lambda a: a.astype(weights.dtype), found)

@@ -125,7 +125,7 @@ class HMM(DiscreteModel):
 
         return Counts(
             *self.over_emissions(gather, batch, q),
-            initial=q.probs.T @ jnp.where(is_first, batch.weights, 0),
+            initial=(q.probs.T * jnp.where(is_first, batch.weights, 0)[None]).sum(axis=1),
             transitions=count_moves(q, batch.weights, is_first),
         )
 
