@@ -77,8 +77,7 @@ class Trellis(Module):
 
     def evidence(self, values: Float[Array, "1 row"]) -> Float[Array, " row"]:
         """Each row's log evidence, with a true -∞ where the row is impossible."""
-        values = jnp.where(values < self.never / 2, -jnp.inf, values)
-        return values[0].astype(self.log_potentials.dtype)
+        return jnp.where(values < self.never / 2, -jnp.inf, values)[0]
 
 
 class Chain(Categorical):
@@ -191,29 +190,33 @@ def _forward_backward(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marg
     potentials = jnp.exp(trellis.log_potentials - top)
     transitions = jnp.exp(trellis.log_transitions).astype(potentials.dtype)
 
-    def forward(predicted: Array, own: Array, is_first: Array) -> tuple[Array, Array]:
-        """p(zₜ | x before t)."""
-        predicted = jnp.where(is_first, 1, jnp.maximum(predicted, LEAST_PREDICTED))
-        joint = predicted * own
-        return _times(transitions, joint / joint.sum(axis=0, keepdims=True)), predicted
+    def forward(before: Array, own: Array, is_first: Array) -> tuple[Array, Any]:
+        """αₜ ∝ φₜ·Aᵀαₜ₋₁."""
+        predicted = jnp.where(is_first, 1, predict(before))
+        evidence = (predicted * own).sum(axis=0, keepdims=True)
+        filtered = predicted * own / evidence
+        return filtered, (filtered, evidence)
 
-    def backward(later: Array, update: Array, is_last: Array) -> tuple[Array, Array]:
-        """ρₜ = smoothed / predicted = (φₜ / p(xₜ | x before t))·Aρₜ₊₁."""
-        ratio = update * jnp.where(is_last, 1, _times(transitions.T, later))
-        return ratio, ratio
+    def predict(filtered: Array) -> Array:
+        return jnp.maximum(_times(transitions, filtered), LEAST_PREDICTED)
 
-    predicted = trellis.scan(forward, (potentials, trellis.is_first), _ones)[1]
+    def backward(later: Array, own: Array, is_last: Array) -> tuple[Array, Array]:
+        """γₜ = αₜ·Aρ, where ρ = γₜ₊₁ / Aᵀαₜ."""
+        ratio = later / predict(own)
+        return own * jnp.where(is_last, 1, _times(transitions.T, ratio)), ratio
+
+    filtered, evidence = trellis.scan(forward, (potentials, trellis.is_first), _ones)[1]
 
     def scaled() -> _Marginals:
-        evidence = _over_states(jnp.add, predicted * potentials)
-        update = potentials * (1 / evidence)
-        ratio = trellis.scan(backward, (update, trellis.is_last), _ones, reverse=True)[1]
-        ratio *= 1 / _over_states(jnp.add, predicted * ratio)  # Rounding makes it drift.
-        filtered, arriving = predicted * update, ratio * jnp.where(trellis.is_first, 0, weights)
-        moves = transitions * (filtered[:, :-1] @ arriving[:, 1:].T)
-        return _Marginals(filtered, predicted * ratio, top + jnp.log(evidence), moves)
+        ratio = trellis.scan(backward, (filtered, trellis.is_last), _ones, reverse=True)[1]
+        smoothed = filtered * jnp.where(trellis.is_last, 1, transitions @ ratio)
+        scale = 1 / _over_states(jnp.add, smoothed)  # Rounding makes it drift.
+        moves = transitions * (
+            filtered @ (ratio * jnp.where(trellis.is_last, 0, weights * scale)).T
+        )
+        return _Marginals(filtered, smoothed * scale, top + jnp.log(evidence), moves)
 
-    is_safe = _over_states(jnp.minimum, predicted).min() > LEAST_PREDICTED
+    is_safe = _over_states(jnp.minimum, transitions.T @ filtered).min() > LEAST_PREDICTED
     return lax.cond(is_safe, scaled, lambda: _smooth_in_logs(trellis, weights))
 
 
@@ -241,13 +244,16 @@ def _filter_in_logs(trellis: Trellis, total: Callable[..., Array]) -> tuple[Rows
 
     def step(before: Array, own: Array, is_first: Array) -> tuple[Array, tuple[Array, Array]]:
         predicted = total(before[:, None] + trellis.log_transitions[:, :, None], axis=0)
-        joint = jnp.where(is_first, 0, predicted) + own
+        joint = jnp.where(is_first, 0, predicted) + own.astype(dtype)
         top = lax.stop_gradient(joint.max(axis=0, keepdims=True))
         rest = total(joint - top, axis=0, keepdims=True)
         filtered = jnp.maximum(joint - top - rest, trellis.never.astype(dtype))
-        return filtered, (filtered, top + rest)
+        return filtered, (filtered, (top + rest).astype(own.dtype))
 
-    return trellis.scan(step, (trellis.log_potentials.astype(dtype), trellis.is_first), _ones)[1]
+    def start(own: Array, _: Array) -> Array:
+        return jnp.zeros_like(own, dtype)
+
+    return trellis.scan(step, (trellis.log_potentials, trellis.is_first), start)[1]
 
 
 def _pairs(trellis: Trellis, before: Array, smoothed: Array) -> Float[Array, "state state lane"]:
@@ -265,12 +271,12 @@ def _smooth_in_logs(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Margin
         smoothed = jnp.where(is_last, jnp.exp(own), xi.sum(axis=1))
         smoothed /= smoothed.sum(axis=0, keepdims=True)
         moves = carry[1] + xi * jnp.where(is_last, 0, weight)[None].astype(xi.dtype)
-        return (smoothed, moves), smoothed
+        return (smoothed, moves), smoothed.astype(weight.dtype)
 
     def start(own: Array, *_: Array) -> tuple[Array, Array]:
         return jnp.zeros_like(own), jnp.zeros_like(own[None] + own[:, None])
 
     rows = (log_filtered, trellis.is_last, weights)
     (_, moves), smoothed = trellis.scan(step, rows, start, reverse=True)
-    found = _Marginals(jnp.exp(log_filtered), smoothed, log_evidence, moves.sum(axis=2))
-    return jax.tree.map(lambda a: a.astype(weights.dtype), found)
+    filtered = jnp.exp(log_filtered).astype(weights.dtype)
+    return _Marginals(filtered, smoothed, log_evidence, moves.sum(axis=2).astype(weights.dtype))
