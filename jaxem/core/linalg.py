@@ -23,10 +23,9 @@ def _one_at_a_time(function: Callable[[Array], Any], matrices: Matrices) -> Any:
     matrices in turn, under a caller's `vmap` too.
     """
     stack = matrices.reshape(-1, *matrices.shape[-2:])
-    if jax.default_backend() == "cpu":
-        results = lax.map(sequential_vmap(function), stack)
-    else:
-        results = jax.vmap(function)(stack)
+    results = lax.platform_dependent(
+        stack, cpu=lambda m: lax.map(sequential_vmap(function), m), default=jax.vmap(function)
+    )
     return jax.tree.map(lambda a: a.reshape(matrices.shape[:-2] + a.shape[1:]), results)
 
 

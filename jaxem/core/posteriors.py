@@ -1,5 +1,6 @@
 """Distributions q(Z) over each row's latent variable."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import Any, Self
@@ -127,7 +128,7 @@ class PointMass(Posterior):
     @keeps_precision
     def total(self, values: Float[Array, "row value"]) -> Float[Array, "component value"]:
         """The sum of `values` over each component's rows."""
-        return jax.ops.segment_sum(values, self.labels, self.n_components, mode="promise_in_bounds")
+        return _sum_by_label(values, self.labels, self.n_components)
 
     def given(self, labels: Int[Array, " row"]) -> Self:
         """This posterior with all mass on each known label; -1 leaves a row as it is."""
@@ -183,10 +184,30 @@ def _normalise(log_joint: Any, temperature: Any) -> tuple[Array, Array, Array]:
     return probs if axis else probs.T, evidence, -log_total
 
 
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _sum_by_label(values: Array, labels: Array, n: int) -> Array:
+    """A scattered sum suits a CPU. A TPU takes it row by row, and a GPU in no fixed order."""
+    return lax.platform_dependent(
+        cpu=lambda: jax.ops.segment_sum(values, labels, n, mode="promise_in_bounds"),
+        default=lambda: jnp.tensordot(
+            jax.nn.one_hot(labels, n, dtype=values.dtype), values, (0, 0)
+        ),
+    )
+
+
+@functools.partial(jax.jit, inline=True)
 def first_minimum(
     costs: Float[Array, "component row"],
 ) -> tuple[Float[Array, " row"], Int[Array, " row"]]:
     """Each row's lowest cost and its place. On a CPU, two `min`s are faster than one `argmin`."""
+
+    def by_min(costs: Array, lowest: Array) -> Array:
+        places = lax.broadcasted_iota(jnp.float32, costs.shape, 0)
+        return (
+            jnp.where(costs == lowest[None], places, len(costs) - 1).min(axis=0).astype(jnp.int32)
+        )
+
     lowest = costs.min(axis=0)
-    places = lax.broadcasted_iota(jnp.float32, costs.shape, 0)
-    return lowest, jnp.where(costs == lowest, places, len(costs) - 1).min(axis=0).astype(jnp.int32)
+    return lowest, lax.platform_dependent(
+        costs, lowest, cpu=by_min, default=lambda costs, _: lax.argmin(costs, 0, jnp.int32)
+    )
