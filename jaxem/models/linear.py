@@ -112,7 +112,10 @@ class LinearGaussian(LatentVariableModel):
         """Parameters, of which any left out come from the default start."""
         if not isinstance(init, Mapping) or not init.keys() & set(ESTIMATED):
             raise TypeError(f"init must be an earlier fit, or a dictionary of {list(ESTIMATED)}")
-        template = self.first_start(data, np.random.default_rng(0)).params
+        model = self
+        if self.n_factors is None and np.ndim(init.get("loadings")) == 2:
+            model = self.replace(n_factors=np.shape(init["loadings"])[1])
+        template = model.first_start(data, np.random.default_rng(0)).params
         if unknown := sorted(init.keys() - self.conclude(template, 0.0).keys()):
             raise ValueError(f"init has {unknown}, but the parameters are {list(ESTIMATED)}")
         params = conform({name: init.get(name, template[name]) for name in ESTIMATED}, template)

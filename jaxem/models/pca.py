@@ -132,7 +132,7 @@ class PCA(PPCA):
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
         """For a share, enough components to be sure of it: filling cells flattens the spectrum."""
-        if self.share is None:
+        if self.share is None or self.n_factors:
             return super().first_start(data, rng)
         count = len(decompose(Rows(data), self.share).variances) + 1
         return Start(self.closed_form(decompose(Rows(data), min(count, len(data), data.n_columns))))

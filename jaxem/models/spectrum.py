@@ -79,24 +79,25 @@ class Rows:
         self.scale, self.columns = scale, np.full(data.n_columns, np.nan)
 
     def of(self, piece: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        """One piece of A / √n, and the factor that each of its rows was given."""
+        """One piece of A, and the factor that each of its rows was given."""
         rows = np.subtract(piece.x, self.mean, dtype=np.float64)
         if self.data.missing:
             rows[np.isnan(rows)] = 0
         if self.scale is not None:
             rows /= self.scale
-        roots = np.sqrt(piece.counts / self.data.total_weight)
-        rows *= roots[:, None]
+        roots = np.sqrt(piece.counts)
+        if piece.weights is not None:
+            rows *= roots[:, None]
         return rows, roots
 
     def total(self, term: Callable[..., np.ndarray], n_rows: int = 32) -> np.ndarray:
-        """`term(rows, roots)` summed, in a fixed order, over pieces of at least `n_rows`."""
+        """`term(rows, roots)` summed in a fixed order over pieces of at least `n_rows`, over n."""
         n_rows = max(2**17 // self.data.n_columns, n_rows)
         at_once = int(np.clip(2**23 // (n_rows * self.data.n_columns), 2, 32))
         pieces, total = self.data.pieces(n_rows), 0
         while some := list(itertools.islice(pieces, at_once)):
             total = sum(self.each(lambda piece: term(*self.of(piece)), some), total)
-        return np.asarray(total)
+        return np.asarray(total) / self.data.total_weight
 
     def centre(self) -> None:
         """Find the exact mean, and each column's variance."""
@@ -114,7 +115,9 @@ class Rows:
     def covariance(self) -> Float[np.ndarray, "column column"]:
         """S, in a pass that also centres the rows."""
         for _ in range(2):
-            sums = self.total(lambda a, r: np.vstack([a.T @ a, r @ a]), min(len(self.mean), 1024))
+            sums = self.total(
+                lambda a, r: np.vstack([a.T @ a, r @ a]), min(4 * len(self.mean), 2048)
+            )
             if self._move(sums[-1], sums.diagonal()):
                 break
         return sums[:-1] - np.outer(sums[-1], sums[-1])
@@ -124,7 +127,7 @@ class Rows:
         return self.total(lambda a, _: (vectors @ a.T) @ a, 4 * len(vectors))
 
     def root(self) -> Float[np.ndarray, "row column"]:
-        """An R with RᵀR = S, and no more rows than columns: A itself, or its QR triangle."""
+        """An R with RᵀR = AᵀA, and no more rows than columns: A itself, or its QR triangle."""
         n_rows, n_columns = len(self.data), self.data.n_columns
         if n_rows <= n_columns:
             return np.vstack(self.each(lambda p: self.of(p)[0], list(self.data.pieces())))
@@ -166,29 +169,26 @@ def decompose(rows: Rows, n: int | float, tolerance: float = 1e-8) -> Spectrum:
 def _directly(rows: Rows, n: int | float) -> Spectrum:
     """From the smaller of AᵀA and AAᵀ; or from an SVD, if that would lose a wanted digit."""
     side, root = min(len(rows.data), rows.data.n_columns), None
-    count = side if isinstance(n, float) else n
+    count, weight = side if isinstance(n, float) else n, rows.data.total_weight
     if side == rows.data.n_columns:
         found = _spectrum(rows, *leading_eigenpairs(rows.covariance(), count)).leading(n)
     else:
         rows.centre()
         root = rows.root()
-        found = _spectrum(rows, *leading_eigenpairs(_gram(root, rows.each), count)).leading(n)
+        parts = rows.each(lambda part: part @ part.T, np.array_split(root, 4, axis=1))
+        found = _spectrum(rows, *leading_eigenpairs(sum(parts) / weight, count)).leading(n)
     if _is_faint(found, side):
         if root is None:
             rows.centre()
             root = rows.root()
         _, sizes, axes = np.linalg.svd(root, full_matrices=False)
-        return Spectrum(rows.mean, sizes**2, axes, 0.0, rows.columns).leading(n)
+        return Spectrum(rows.mean, sizes**2 / weight, axes, 0.0, rows.columns).leading(n)
     if root is None:
         return found
-    return found._replace(axes=(found.axes / np.sqrt(found.variances)[:, None]) @ root)
+    return found._replace(axes=(found.axes / np.sqrt(weight * found.variances)[:, None]) @ root)
 
 
-def _gram(root: np.ndarray, each: Each) -> np.ndarray:
-    return np.asarray(sum(each(lambda part: part @ part.T, np.array_split(root, 4, axis=1))))
-
-
-def leading_eigenpairs(matrix: np.ndarray, n: int) -> tuple[np.ndarray, Vectors]:
+def leading_eigenpairs(matrix: Any, n: int) -> tuple[np.ndarray, Vectors]:
     """The `n` largest eigenvalues of a symmetric matrix, and their eigenvectors as rows."""
     from scipy.linalg import eigh
 
