@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,13 +51,14 @@ def on_grid(kernel: Kernel, params: Params, size: Any, limits: Any) -> Grid:
     if d not in _DEFAULT_SIZE:
         raise ValueError(f"a grid needs 1 to 3 columns, not {d}; take a marginal, or use log_prob")
     bounds = params.get("bounds", np.tile([-np.inf, np.inf], (d, 1)))
-    ends = _ends(kernel, params, bounds, limits)
+    extent, margin = _extent(x), reach(kernel, params, _VISIBLE)
+    ends = _ends(limits, np.c_[extent[0] - margin, extent[1] + margin].clip(*bounds.T[..., None]))
     axes = tuple(np.linspace(*pair, n) for pair, n in zip(ends, _sizes(size, d), strict=True))
     stops = list(map(_unfolded, axes, bounds, *tiles(bounds, reach(kernel, params, _TAIL), np)))
     density = np.zeros([len(axis) for axis in axes])
     covariance = h if h.ndim == 2 else np.diag(h**2 * np.ones(d))
     if "widths" not in params:
-        _Sum(kernel, covariance, density).add(x, weights, stops)
+        _Sum(kernel, covariance, density).add(x, weights, stops, extent)
     elif len(x) * math.prod(len(s.places) for s in stops) <= _FEW_TERMS:
         _Sum(kernel, covariance, density).add_exactly(x, weights, stops, params["widths"])
     else:
@@ -95,11 +97,13 @@ class _Sum:
         self.reach = sd * kernel.radius(d) * kernel.cutoff(_TAIL)
         self.step = sd / np.linalg.norm(whitener, axis=0) / _CELLS_PER_BANDWIDTH[d]
 
-    def add(self, x: np.ndarray, weights: np.ndarray, stops: Sequence[_Stops]) -> None:
+    def add(
+        self, x: np.ndarray, weights: np.ndarray, stops: Sequence[_Stops], extent: Any = None
+    ) -> None:
         """Add these rows' kernels, by whichever way is cheaper."""
         if not all(len(s.places) for s in stops):
             return
-        low, high = _extent(x)
+        low, high = extent or _extent(x)
         first, last = np.array([s.places[[0, -1]] for s in stops]).T
         if (low < first - self.reach).any() or (high > last + self.reach).any():
             is_near = ((x >= first - self.reach) & (x <= last + self.reach)).all(axis=1)
@@ -124,7 +128,7 @@ class _Sum:
             self.add_exactly(x, weights, stops)
         else:
             for half in (stops[j].cut(0, n // 2), stops[j].cut(n // 2, n)):
-                self.add(x, weights, [*stops[:j], half, *stops[j + 1 :]])
+                self.add(x, weights, [*stops[:j], half, *stops[j + 1 :]], (low, high))
 
     def add_exactly(
         self, x: np.ndarray, weights: np.ndarray, stops: Sequence[_Stops], widths: Any = 1.0
@@ -152,14 +156,16 @@ class _Sum:
 
         step = self.step
         shape = ((high - low) / step).astype(int) + 6
-        if len(shape) == 1 and len(x) > 2 * _POOLS_PER_CELL * shape[0]:
-            x, weights = _pooled(x[:, 0], weights, low[0], high[0], step[0] / _POOLS_PER_CELL)
         low = low - 2 * step
+        if len(shape) == 1 and len(x) > 4 * _POOLS_PER_CELL * shape[0]:
+            bins = _bin_by_pools(x[:, 0], weights, low[0], step[0], shape[0])
+        else:
+            bins = bin_linearly(x, weights, low, step, shape)
         half = np.ceil(self.reach / step).astype(int)
-        box = self._profile([(i - m) * s for i, m, s in zip(_box(2 * half + 1), half, step)])  # noqa: B905
+        box = self._profile([(i - half[j]) * step[j] for j, i in enumerate(_box(2 * half + 1))])
         # The FFT's convolution is circular, and what wraps around lands in the first `half` cells.
         padded = [fft.next_fast_len(n, real=True) for n in np.maximum(shape, half + 1) + half]
-        spectrum = fft.rfftn(bin_linearly(x, weights, low, step, shape), padded)
+        spectrum = fft.rfftn(bins, padded)
         spectrum *= fft.rfftn(box / (box.sum() * step.prod()), padded)
         values = fft.irfftn(spectrum, padded)
         for j, s in enumerate(stops):
@@ -183,16 +189,12 @@ def _sizes(size: Any, d: int) -> list[int]:
     return sizes
 
 
-def _ends(kernel: Kernel, params: Params, bounds: np.ndarray, limits: Any) -> np.ndarray:
-    """The limits, with each open end just beyond the kernels or at the bound."""
-    x = params["centres"]
-    ends = read_ranges("limits", (None, None) if limits is None else limits)
-    ends = per_column("limits", ends, x.shape[1])
-    if np.isinf(ends).any():
-        margin = reach(kernel, params, _VISIBLE)
-        low, high = _extent(x)
-        usual = np.c_[low - margin, high + margin].clip(bounds[:, :1], bounds[:, 1:])
-        ends = np.where(np.isinf(ends), usual, ends)
+def _ends(limits: Any, usual: np.ndarray) -> np.ndarray:
+    """The limits, with the usual one at each open end."""
+    if limits is None:
+        return usual
+    ends = per_column("limits", read_ranges("limits", limits), len(usual))
+    ends = np.where(np.isinf(ends), usual, ends)
     if not (ends[:, 0] < ends[:, 1]).all():
         raise ValueError(f"the limits {ends.tolist()} leave no room; give both ends of each")
     return ends
@@ -215,16 +217,27 @@ def _ladder(widths: np.ndarray) -> Iterator[tuple[float, np.ndarray, np.ndarray]
             yield 2 ** (rung / _WIDTHS_PER_DOUBLING), rows, shares[rows]
 
 
-def _pooled(
-    x: np.ndarray, weights: np.ndarray, low: float, high: float, step: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The middles and weights of very narrow bins, which take half the work of linear binning."""
-    pools = np.zeros(int((high - low) / step) + 2)
-    for start in range(0, len(x), _CHUNK):
-        place = x[start : start + _CHUNK] - low
-        place *= 1 / step
-        np.add.at(pools, place.astype(np.intp), weights[start : start + _CHUNK])
-    return (low + step * np.arange(0.5, len(pools)))[:, None], pools
+def _bin_by_pools(
+    x: np.ndarray, weights: np.ndarray, low: float, step: float, size: int
+) -> np.ndarray:
+    """`bin_linearly` for one column, in half the work: rows first gather in very narrow pools."""
+
+    def gather(starts: range) -> np.ndarray:
+        pools = np.zeros(size * _POOLS_PER_CELL)
+        for start in starts:
+            place = x[start : start + _CHUNK] - low
+            place *= _POOLS_PER_CELL / step
+            np.add.at(pools, place.astype(np.intp), weights[start : start + _CHUNK])
+        return pools.reshape(size, -1)
+
+    # One thread can find its rows' pools while the other adds to its own.
+    starts = range(0, len(x), _CHUNK)
+    with ThreadPoolExecutor(1) as helper:
+        other = helper.submit(gather, starts[1::2])
+        pools = gather(starts[::2]) + other.result()
+    middles = np.arange(0.5, _POOLS_PER_CELL) / _POOLS_PER_CELL
+    stay, move_up = (np.einsum("cp,p->c", pools, share) for share in (1 - middles, middles))
+    return stay + np.roll(move_up, 1)
 
 
 def _interpolate(values: np.ndarray, places: np.ndarray, axis: int) -> np.ndarray:
