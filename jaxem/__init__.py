@@ -1,9 +1,10 @@
 """Latent-variable models fitted by expectation-maximisation in JAX."""
 
-from jaxem import constraints, families, testing
+from jaxem import constraints, families, hierarchy, testing
 from jaxem.analysis.bootstrap import likelihood_ratio_test
 from jaxem.analysis.elbo import Bound, elbo
 from jaxem.analysis.selection import Selection, select
+from jaxem.analysis.stepping import Step, steps
 from jaxem.analysis.uncertainty import StandardErrorWarning, standard_errors
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.family import Family, Moments
@@ -15,10 +16,13 @@ from jaxem.families.prior import Prior
 from jaxem.fitting.density import Density
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, MonotonicityError
 from jaxem.fitting.fit import fit
+from jaxem.fitting.online import Online
 from jaxem.fitting.result import Fit
+from jaxem.models.bandwidths import bandwidth
 from jaxem.models.bayesian import BayesianGMM
 from jaxem.models.experts import MixtureOfExperts
 from jaxem.models.gmm import GMM
+from jaxem.models.hmm import HMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
 from jaxem.models.mixture import Mixture
@@ -34,6 +38,7 @@ __all__ = [
     "Family",
     "Fit",
     "GMM",
+    "HMM",
     "KDE",
     "KMeans",
     "Largest",
@@ -42,6 +47,7 @@ __all__ = [
     "MixtureOfExperts",
     "Moments",
     "MonotonicityError",
+    "Online",
     "PointMass",
     "Posterior",
     "Prior",
@@ -51,14 +57,18 @@ __all__ = [
     "StandardErrorWarning",
     "Start",
     "Status",
+    "Step",
     "as_batch",
+    "bandwidth",
     "constraints",
     "elbo",
     "families",
     "fit",
+    "hierarchy",
     "likelihood_ratio_test",
     "run",
     "select",
-    "testing",
     "standard_errors",
+    "steps",
+    "testing",
 ]
