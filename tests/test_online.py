@@ -191,7 +191,7 @@ class Uniform(jaxem.LatentVariableModel):
 
 
 def test_what_cannot_be_right_is_refused():
-    with pytest.raises(ValueError, match="KDE keeps every row"):
+    with pytest.raises(ValueError, match="KDE needs every row"):
         Online(jaxem.KDE())
     with pytest.raises(ValueError, match="Uniform has one that merges by maximum"):
         fed(Uniform(), np.arange(1.0, 9), init=np.array(9.0))

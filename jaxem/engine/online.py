@@ -179,11 +179,11 @@ class Stepwise:
 
 
 def check_stepwise(model: LatentVariableModel) -> None:
-    """Refuse a model whose parameters are the rows."""
-    if model.holds_rows:
+    """Refuse a model whose parameters are the rows, or take their shape from all of them."""
+    if model.holds_rows or getattr(model, "starts_from_all_rows", False):
         raise ValueError(
-            f"{type(model).__name__} keeps every row among its parameters, so online EM cannot "
-            "fit it from batches; use algorithm='auto', on a sample if the data is too large"
+            f"{type(model).__name__} needs every row before it can start, so online EM cannot "
+            "fit it from batches; use algorithm='auto'"
         )
 
 

@@ -159,14 +159,13 @@ class Online:
     def _begin(self, first: Dataset, monitor: Monitor) -> Stepwise:
         job = Job(self.model, first, start_settings(self.model), monitor, self._seed)
         if self._init is None:
-            params = job.search(self._n_init).params
+            start = _read_init(job, job.search(self._n_init))
         else:
             start = _read_init(job, self._init)
-            params = start.params
             # A Newton step that nothing checks is safe only near the optimum.
-            if start.labels is not None or climbs(job.model, params, whole_batch(first)):
-                params = job.from_start(start).params
-        run = Stepwise(job.model, params, origin_for(job.model, first), self._decay)
+            if start.labels is not None or climbs(job.model, start.params, whole_batch(first)):
+                start = _read_init(job, job.from_start(start))
+        run = Stepwise(job.model, start.params, origin_for(job.model, first), self._decay)
         run.step(first, self._whole or first.total_weight, monitor)
         return run
 

@@ -90,12 +90,13 @@ class OnlineJob:
         job = Job(self.model, sample, start_settings(self.model), self.monitor, self.rng)
         job.model = self.model.adapt(data.summary)
         if self.init is not None:
-            start = job.from_start(_read_init(job, self.init))
+            found = job.from_start(_read_init(job, self.init))
         else:
             # A search spends less the more rows it has, but these stand for many more.
             is_part = job.sample_size is not None and worth < whole / 16
             effort = (len(sample) / (2 * (job.sample_size or 1))) ** 2 / 4 if is_part else 1
-            start = job.search(self.n_init, max(effort, 1))
+            found = job.search(self.n_init, max(effort, 1))
+        start = _read_init(job, found)
         run = Stepwise(job.model, start.params, origin_for(job.model, data), DEFAULT_DECAY)
         run.step(sample, whole, self.monitor, worth)
         return run
