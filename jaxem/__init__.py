@@ -26,6 +26,7 @@ from jaxem.models.hmm import HMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
 from jaxem.models.mixture import Mixture
+from jaxem.storage import load
 
 __all__ = [
     "Batch",
@@ -66,6 +67,7 @@ __all__ = [
     "fit",
     "hierarchy",
     "likelihood_ratio_test",
+    "load",
     "run",
     "select",
     "standard_errors",

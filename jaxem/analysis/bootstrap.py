@@ -82,7 +82,7 @@ def ratio_test(
 
     def replicate(rng: np.random.Generator) -> float:
         drawn = np.where(is_missing, np.nan, fitted.sample(len(is_missing), seed=rng))
-        return gain(dataclasses.replace(read(drawn), dtype=data.dtype), rng)[0]
+        return gain(dataclasses.replace(read(drawn), dtype=data.dtype, names=data.names), rng)[0]
 
     replicates = np.array([replicate(others[0]), *parallel_map(replicate, others[1:])])
     return RatioTest(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxem.core.batch import as_batch
+from jaxem.core.convert import aligned
 from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.posteriors import Categorical, Posterior
@@ -55,11 +56,12 @@ def elbo(
         weights: How many times each row counts.
     """
     check_model_type(model)
+    data, names = aligned(model, data)
     batch = as_batch(data, weights)
     if isinstance(batch.centred, jax.core.Tracer) or batch is data:
         summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
     else:
-        summary = read(data, weights=weights).summary
+        summary = read(data, weights=weights).summary._replace(names=names)
     model = model.adapt(summary)
     # In float32 an offset would cost digits that the gap needs.
     batch = cast_floats(batch, wide())

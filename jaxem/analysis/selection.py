@@ -14,6 +14,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import own_the_cores
+from jaxem.fitting import report
 from jaxem.fitting.fit import DEFAULT_MAX_ITER, prepare, warn_about
 from jaxem.fitting.result import Fit
 from jaxem.fitting.sweep import Sweep
@@ -40,14 +41,25 @@ class Selection:
     criterion: str
 
     def __repr__(self) -> str:
+        return report.as_text(self._summary())
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self._summary())
+
+    def _summary(self) -> list[report.Block]:
         order = np.arange(len(self.fits))
         if len(order) > _MOST_SHOWN and self.criterion not in ("elbow", "lrt"):
             order = np.lexsort((self.table[self.criterion], self.table["degenerate"]))[:_MOST_SHOWN]
         shown = Table({name: [column[i] for i in order] for name, column in self.table.items()})
-        more = f"\n... and {len(self.fits) - len(order)} more in .table" * (
-            len(order) < len(self.fits)
-        )
-        return f"Best by {self.criterion}: {self.best.model!r}\n{shown!r}{more}"
+        marked = next((row for row, i in enumerate(order) if self.fits[i] is self.best), None)
+        n_more = len(self.fits) - len(order)
+        return [
+            f"Best by {self.criterion}: {self.best.model!r}",
+            shown.grid(marked),
+            *[f"... and {n_more} more in .table"] * bool(n_more),
+            *(report.Alert(f"Degenerate: {flaw}.") for flaw in self.best.flaws),
+            *[report.Alert("The best fit has NOT converged.")] * (not self.best.converged),
+        ]
 
 
 def select(
@@ -156,7 +168,8 @@ def _cross_validate(
         train, test = np.flatnonzero(data.counts > out), np.flatnonzero(out)
         if len(test):
             fits = sweep(data.take(train, (data.counts - out)[train]))
-            scores = [out[test] @ fit.log_prob(data.x[test]) if fit else np.nan for fit in fits]
+            x = data.x[test]
+            scores = [out[test] @ f._log_prob_of_codes(x) if f else np.nan for f in fits]
             total = total - 2 * np.array(scores)
     return total.tolist()
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxem.core.frames import make_frame
 from jaxem.fitting import report
 
 
@@ -12,15 +13,18 @@ class Table(dict[str, list[Any]]):
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """A pandas data frame, or one of "polars" or "pyarrow"."""
-        import importlib
+        return make_frame(self, backend)
 
-        import narwhals as nw
-
-        return nw.from_dict(self, backend=importlib.import_module(backend)).to_native()
+    def grid(self, marked: int | None = None) -> report.Grid:
+        """The cells as they are printed."""
+        rows = [[_cell(value) for value in row] for row in zip(*self.values(), strict=True)]
+        return report.Grid(list(self), rows, marked)
 
     def __repr__(self) -> str:
-        rows = [[_cell(value) for value in row] for row in zip(*self.values(), strict=True)]
-        return "\n".join(report.table(list(self), rows))
+        return report.as_text([self.grid()])
+
+    def _repr_html_(self) -> str:
+        return report.as_html([self.grid()])
 
 
 def _cell(value: Any) -> str:

@@ -82,7 +82,7 @@ class Dataset:
                 rows = np.union1d(rows, [np.nanargmin(column), np.nanargmax(column)])
         sample = self.take(rows)
         summary = summarise(np.asarray(sample.x, np.float64), sample.counts, self.total_weight)
-        return summary._replace(is_float32=self.dtype == np.float32)
+        return summary._replace(is_float32=self.dtype == np.float32, names=self.names)
 
     def take(self, rows: Any, weights: np.ndarray | None = None) -> "Dataset":
         """Some of the rows, with new weights if they are given."""

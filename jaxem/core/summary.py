@@ -20,6 +20,7 @@ class Summary(NamedTuple):
         residuals: Rows minus the mean, with 0 at missing cells, scaled so that their sum of
             squares is the variance.
         is_float32: Whether the rows are known to be processed in float32.
+        names: A data frame's column names, for a model that chooses columns by name.
     """
 
     weight: Any
@@ -29,6 +30,7 @@ class Summary(NamedTuple):
     mean: Any
     residuals: Any
     is_float32: bool = False
+    names: Any = None
 
     @property
     def variance(self) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxem.core.arguments import number, one_of, whole_number
 from jaxem.core.batch import Batch, as_batch
+from jaxem.core.convert import aligned
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats, keeps_precision, wide
 from jaxem.core.summary import summarise_traced
@@ -129,6 +130,7 @@ def run(
     """
     check_model_type(model)
     settings = make_settings(model, tol, max_iter, algorithm)
+    data = aligned(model, data)[0]
     batch = as_batch(data, weights, labels)
     if missing:
         batch = batch.replace(missing=batch.centred.shape[1])

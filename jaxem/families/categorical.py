@@ -1,7 +1,7 @@
 """The categorical distribution."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.family import Family, Moments
 from jaxem.core.fixed import Fixed, overlay, spread_out
 from jaxem.core.model import Params
+from jaxem.core.names import Names, categories_of, listed
 from jaxem.core.posteriors import Assignment
 from jaxem.core.summary import Summary
 from jaxem.families.columnwise import check_length, per_column, resolution, sum_of_logs
@@ -21,19 +22,47 @@ from jaxem.families.support import up_to
 
 
 class Categorical(Family):
-    """Independent columns of codes 0, 1, ..., C - 1, as in latent class analysis.
+    """Independent columns of categories, as in latent class analysis.
+
+    A cell is a code 0, 1, ..., C - 1, or a label in a data frame's text or categorical column.
 
     "probs" holds columns by categories. A column with fewer categories than the most ends in zeros.
 
     Args:
-        n_categories: C, for all columns or for each.
+        n_categories: C, for all columns or for each. Labels tell their own, but codes do not.
     """
 
     constraints = {"probs": simplex()}
     handles_missing = True
 
-    def __init__(self, n_categories: int | Sequence[int]) -> None:
-        self.n_categories = per_column("n_categories", n_categories, 2)
+    def __init__(self, n_categories: int | Sequence[int] | None = None) -> None:
+        self.n_categories = (
+            None if n_categories is None else per_column("n_categories", n_categories, 2)
+        )
+        self._counted: tuple[int, ...] | None = None
+
+    def categorical_columns(self, names: tuple[str, ...]) -> range:
+        """All of them."""
+        return range(len(names))
+
+    def adapt(self, summary: Summary, n_components: int) -> Self:
+        """Count each column's labels."""
+        return self._among(summary.names)
+
+    def _among(self, names: Names) -> Self:
+        categories = categories_of(names)
+        if self.n_categories is not None or not names or len(categories) < len(names):
+            return self
+        return self.replace(_counted=tuple(len(categories[name]) for name in names))
+
+    @property
+    def _sizes(self) -> int | tuple[int, ...]:
+        if sizes := self.n_categories or self._counted:
+            return sizes
+        raise ValueError(
+            "Categorical() counts the labels in a data frame's text, boolean or categorical "
+            "columns; for columns of codes, give n_categories or make their type categorical"
+        )
 
     def log_prob(self, params: Params, x: Float[Array, " column"]) -> Float[Array, ""]:
         """Σ log p[column, x], over the observed cells."""
@@ -97,16 +126,28 @@ class Categorical(Family):
 
     def validate(self, data: Dataset) -> None:
         """Every observed cell must be one of its column's codes."""
-        check_length("n_categories", self.n_categories, data)
-        description = f"whole numbers from 0 to one less than n_categories = {self.n_categories}"
-        up_to(np.subtract(self.n_categories, 1), description).check(self, data)
+        sizes, categories = self._among(data.names)._sizes, categories_of(data.names)
+        check_length("n_categories", sizes, data)
+        for name, size in zip(
+            data.names or (), np.broadcast_to(sizes, data.n_columns), strict=False
+        ):
+            if len(labels := categories.get(name, ())) > size:
+                raise ValueError(
+                    f"column {name!r} has {len(labels)} categories, {listed(labels)}, but "
+                    f"n_categories is {size}; leave it out to have them counted"
+                )
+        description = f"whole numbers from 0 to one less than n_categories = {sizes}"
+        up_to(np.subtract(sizes, 1), description).check(self, data)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()" if self.n_categories is None else super().__repr__()
 
     @property
     def _most(self) -> int:
-        return int(np.max(self.n_categories))
+        return int(np.max(self._sizes))
 
     def _exists(self, n_columns: int) -> np.ndarray:
-        return np.arange(self._most) < np.broadcast_to(self.n_categories, n_columns)[:, None]
+        return np.arange(self._most) < np.broadcast_to(self._sizes, n_columns)[:, None]
 
     def _indicators(self, batch: Batch) -> Float[Array, "row cell"]:
         return Categorical.statistics(self, None, batch.x).reshape(len(batch.x), -1)

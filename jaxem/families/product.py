@@ -9,13 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxem.core.arguments import whole_number
 from jaxem.core.batch import Batch
 from jaxem.core.chart import Responsibilities
 from jaxem.core.data import Dataset
 from jaxem.core.family import Family
 from jaxem.core.fixed import Fixed
 from jaxem.core.model import Params
+from jaxem.core.names import (
+    Names,
+    categories_of,
+    choice,
+    has_names,
+    labelled_columns,
+    named,
+    positions,
+    seen_by,
+)
 from jaxem.core.summary import Summary
 from jaxem.families.composite import Composite, run_of
 from jaxem.families.regression import Regression
@@ -24,9 +33,9 @@ from jaxem.families.regression import Regression
 class Product(Composite):
     """p(x | θ) = Πⱼ pⱼ(x[columnsⱼ] | θⱼ): parts that are independent within a component.
 
-    Each argument is a family and the positions of its columns, and a keyword names the part:
-    `Product(size=(Gaussian(), [0, 1]), visits=(Poisson(), 2))`. A part whose cells are all NaN
-    drops out of that row. If only some are, the part's family must handle them.
+    Each argument is a family and its columns, by position or by name, and a keyword names the
+    part: `Product(size=(Gaussian(), [0, 1]), visits=(Poisson(), "visits"))`. A part whose cells
+    are all NaN drops out of that row. If only some are, the part's family must handle them.
     """
 
     handles_missing = True
@@ -43,8 +52,33 @@ class Product(Composite):
             raise TypeError("a Union cannot be a part of a Product; put Products in the Union")
         if not all(part.constraints for part in self._parts):
             raise TypeError("every part of a Product needs parameters; drop the other columns")
-        self._columns = tuple(positions("a part's columns", columns) for _, columns in pairs)
+        self._chosen = tuple(choice("a part's columns", columns) for _, columns in pairs)
+        self._found: Any = None
         self._centre: Any = None
+
+    @property
+    def _columns(self) -> tuple[tuple[int, ...], ...]:
+        return self._found or tuple(positions(columns, None) for columns in self._chosen)
+
+    def _among(self, names: Names) -> Self:
+        """This product with its named columns found. An array keeps the places that a frame had."""
+        if not (names and has_names(names) and any(map(has_names, self._chosen))):
+            return self
+        return self.replace(_found=tuple(positions(columns, names) for columns in self._chosen))
+
+    def _names_in(self, i: int, names: Names) -> Any:
+        """The part's column names, for which positions in the whole data may stand in."""
+        own: Any = (names[j] if names else j for j in self._columns[i])
+        return named(own, categories_of(names))
+
+    def categorical_columns(self, names: tuple[str, ...]) -> list[int]:
+        """Those of the parts."""
+        own, found = self._among(names), []
+        check_range(sum(own._columns, ()), len(names))
+        for i, part in own._each():
+            claimed = labelled_columns(part, own._names_in(i, names))
+            found += [(column, j in claimed) for j, column in enumerate(own._columns[i])]
+        return sorted({j for j, _ in found} - {j for j, is_claimed in found if not is_claimed})
 
     def log_probs(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
         """The sum of the parts' log-densities."""
@@ -73,11 +107,12 @@ class Product(Composite):
 
     def _summary(self, i: int, summary: Summary) -> Summary:
         columns, names = run_of(self._columns[i]), ("centre", "spread", "step", "mean", "residuals")
-        return summary._replace(**{name: getattr(summary, name)[..., columns] for name in names})
+        own = {name: getattr(summary, name)[..., columns] for name in names}
+        return summary._replace(**own, names=self._names_in(i, summary.names))
 
     def _data(self, i: int, data: Dataset, summarised: bool = True) -> tuple[Dataset, Any]:
         """The part's columns under their own names, and the rows in which it has any."""
-        names: Any = tuple(data.names[j] if data.names else j for j in self._columns[i])
+        names = self._names_in(i, data.names)
         own = dataclasses.replace(data, x=data.x[:, run_of(self._columns[i])], names=names)
         kept: Any = slice(None)
         if data.missing:
@@ -90,9 +125,10 @@ class Product(Composite):
 
     def validate(self, data: Dataset) -> None:
         """Every column must belong to one part, and suit it."""
-        self._check_columns(data)
+        product = self._among(data.names)
+        product._check_columns(data)
         for i, part in self._each():
-            own = self._data(i, data, summarised=False)[0]
+            own = product._data(i, data, summarised=False)[0]
             if own.missing and not part.handles_missing and (cell := own.locate(np.isnan)):
                 name = type(part).__name__
                 raise ValueError(
@@ -102,21 +138,22 @@ class Product(Composite):
             part.validate(own)
 
     def _check_columns(self, data: Dataset) -> None:
-        check_range(sum(self._columns, ()), data)
+        check_range(sum(self._columns, ()), data.n_columns)
         # A regression only conditions on its covariates, so another part may model them.
         pairs = zip(self._parts, self._columns, strict=True)
         times = Counter(j for p, c in pairs for j in (c[-1:] if isinstance(p, Regression) else c))
         if twice := sorted(j for j in times if times[j] > 1):
+            twice = [data.names[j] for j in twice] if data.names else twice
             raise ValueError(f"columns {twice} are in more than one part; give each to only one")
         if left := sorted(set(range(data.n_columns)).difference(*self._columns)):
+            left = [data.names[j] for j in left] if data.names else left
             raise ValueError(f"columns {left} are in no part; add them to one, or drop them")
 
     def adapt(self, summary: Summary, n_components: int) -> Self:
         """Scale each part to its columns."""
-        parts = (
-            p.adapt(self._summary(i, summary), n_components) for i, p in enumerate(self._parts)
-        )
-        return self.replace(_parts=tuple(parts), _centre=summary.centre)
+        own = self._among(summary.names)
+        parts = (p.adapt(own._summary(i, summary), n_components) for i, p in enumerate(own._parts))
+        return own.replace(_parts=tuple(parts), _centre=summary.centre)
 
     def initial(self, summary: Summary) -> Params:
         """Each part's."""
@@ -162,29 +199,26 @@ class Product(Composite):
         """The parts'."""
         return [note for i, part in self._each() for note in part.notes(self._data(i, data)[0])]
 
+    def columns_of(self, parameter: str, names: Names) -> Names:
+        """The names of the columns that a parameter's part sees."""
+        for i, part in self._each():
+            if parameter.startswith(prefix := self._prefix(i)):
+                return seen_by(part, parameter.removeprefix(prefix), self._names_in(i, names))
+        return None
+
     def __repr__(self) -> str:
-        pairs = zip(self._parts, self._columns, strict=True)
+        pairs = zip(self._parts, self._chosen, strict=True)
         return self._shown([f"({part!r}, {_brief(columns)})" for part, columns in pairs])
 
 
-def positions(name: str, columns: Any) -> tuple[int, ...]:
-    """One position or several, as a tuple."""
-    listed = [columns] if np.ndim(columns) == 0 else list(columns)
-    found = tuple(whole_number(f"each position in {name}", j, 0) for j in listed)
-    if not found or len(set(found)) < len(found):
-        raise ValueError(f"{name} must hold at least one position, and each once: {listed}")
-    return found
-
-
-def check_range(columns: tuple[int, ...], data: Dataset) -> None:
+def check_range(columns: tuple[int, ...], n_columns: int) -> None:
     """Raise a ValueError for a position beyond the data's last column."""
-    if max(columns) >= data.n_columns:
-        raise ValueError(
-            f"there is no column {max(columns)}: the data's are 0 to {data.n_columns - 1}"
-        )
+    if max(columns) >= n_columns:
+        raise ValueError(f"there is no column {max(columns)}: the data's are 0 to {n_columns - 1}")
 
 
-def _brief(columns: tuple[int, ...]) -> str:
-    run = run_of(columns)
-    is_long = isinstance(run, slice) and len(columns) > 3
-    return str(range(run.start, run.stop) if is_long else list(columns))
+def _brief(columns: tuple[Any, ...]) -> str:
+    run = None if has_names(columns) else run_of(columns)
+    if isinstance(run, slice) and len(columns) > 3:
+        return str(range(run.start, run.stop))
+    return str(list(columns))

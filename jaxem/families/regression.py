@@ -17,6 +17,7 @@ from jaxem.core.family import Family
 from jaxem.core.fixed import Fixed, spread_out
 from jaxem.core.linalg import eigh
 from jaxem.core.model import Params, random_key
+from jaxem.core.names import Names, pick
 from jaxem.core.precision import allow_float64, cast_floats, wide
 from jaxem.core.summary import Summary
 from jaxem.families.columnwise import as_stack, resolution
@@ -183,6 +184,10 @@ class Regression(Family):
         note = "the covariates are constant or collinear, so other coefficients fit equally well"
         return [note] if self._n_aliased else []
 
+    def columns_of(self, parameter: str, names: Names) -> Names:
+        """The coefficients belong to the intercept and the covariates."""
+        return names and ("intercept",) * self.intercept + names[:-1]
+
     @property
     def _n_aliased(self) -> int:
         return 0 if self._frame is None else int(self._frame.n_aliased)
@@ -241,7 +246,7 @@ def _given(fit: Any, covariates: Any) -> tuple[Regression, np.ndarray, Array]:
     if not isinstance(family, Regression):
         what = getattr(fit, "model", type(fit).__name__)
         raise TypeError(f"fit must be a fitted mixture of regressions, not {what}")
-    x = to_matrix(covariates, fit.names and fit.names[:-1])[0]
+    x = to_matrix(covariates, pick(fit.names, range(fit.n_columns - 1)))[0]
     if x.shape[1] != fit.n_columns - 1:
         raise ValueError(
             f"the fit has {fit.n_columns - 1} covariates, but {x.shape[1]} columns were given; "

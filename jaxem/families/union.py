@@ -16,6 +16,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.family import Family
 from jaxem.core.fixed import Fixed
 from jaxem.core.model import Params
+from jaxem.core.names import labelled_columns
 from jaxem.core.summary import Summary
 from jaxem.families.composite import Composite
 from jaxem.families.gaussian import Gaussian
@@ -186,6 +187,10 @@ class Union(Composite):
                     flaws = spikes(part, own, counts, data) | flaws
                 found |= {first + k: how for k, how in flaws.items()}
         return found
+
+    def categorical_columns(self, names: tuple[str, ...]) -> set[int]:
+        """Those that every part treats so."""
+        return set.intersection(*(labelled_columns(part, names) for part in self._parts))
 
     def notes(self, data: Dataset) -> list[str]:
         """The parts'."""

@@ -9,19 +9,20 @@ import numpy as np
 
 from jaxem.core.arguments import whole_number
 from jaxem.core.batch import Batch
-from jaxem.core.convert import Names
+from jaxem.core.convert import Names, check_unambiguous
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
+from jaxem.core.names import pick
 from jaxem.engine.reduction import Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
-from jaxem.fitting import report
+from jaxem.fitting.portable import Portable
 
 SAFE_IN_FLOAT32 = 1e14
 """A size, or a ratio of sizes, whose square float32 can still hold with room to spare."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Density:
+class Density(Portable):
     """A model at given parameters. Every method takes data as `fit` does, and returns NumPy arrays.
 
     Attributes:
@@ -98,14 +99,8 @@ class Density:
             *self.model.conditional(self.params, row), np.flatnonzero(np.isnan(row))
         )
 
-    def __repr__(self) -> str:
-        return "\n".join(
-            [repr(self.model), *report.parameters(self.model, self.params, self.names)]
-        )
-
     def _derived(self, model: LatentVariableModel, params: Params, kept: np.ndarray) -> "Density":
-        names = self.names and tuple(self.names[j] for j in kept)
-        return Density(model, params, names, self.dtype, self.origin[kept])
+        return Density(model, params, pick(self.names, kept), self.dtype, self.origin[kept])
 
     def _positions(self, columns: Any) -> np.ndarray:
         found = []
@@ -124,6 +119,7 @@ class Density:
         return np.array(found)
 
     def _read(self, data: Any) -> Dataset:
+        check_unambiguous(data, self.names)
         rows = read(data, dtype=self.dtype, names=self.names)
         if rows.n_columns != self.n_columns:
             hint = "; a 1-D array is one column, so pass one row as [row]" * (np.ndim(data) == 1)

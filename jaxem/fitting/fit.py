@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxem.core.arguments import number, whole_number
-from jaxem.core.convert import column_name
+from jaxem.core.convert import column_name, names_for, to_matrix
 from jaxem.core.data import LARGEST_VALUE, Dataset, read, read_labels
+from jaxem.core.frames import is_frame, is_series
 from jaxem.core.model import LatentVariableModel, Start
 from jaxem.core.precision import wide
 from jaxem.engine.loop import check_model_type, make_settings
@@ -69,8 +70,9 @@ def fit(
     anneal = [number("each temperature in anneal", t, strict=True) for t in anneal]
     if anneal and "temperature" not in vars(model):
         raise ValueError(f"anneal needs a model with a temperature, and {model!r} has none")
+    names = init.names if isinstance(init, Density) else None
     with own_the_cores(), Monitor(type(model).__name__, progress) as monitor:
-        rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype)
+        rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype, names=names)
         job = Job(model, rows, settings, monitor, seed)
         if init is not None:
             result = job.from_start(_read_init(job, init), anneal)
@@ -86,7 +88,10 @@ def prepare(
     """Read the data and check it against each model, but if `lenient` not whether it is enough."""
     for model in models:
         check_model_type(model)
-    rows = read(data, **options)
+    names = options.pop("names", None) or names_for(models, data)
+    rows = read(data, names=names, **options)
+    if names and len(names) == rows.n_columns:
+        rows = dataclasses.replace(rows, names=names)  # Rows that were read already keep theirs.
     for model in models:
         model.validate(rows)
     for j in range(rows.n_columns if rows.missing else 0):
@@ -124,6 +129,8 @@ def _read_init(job: Job, init: Any) -> Start:
         raise TypeError(
             f"init takes parameters, labels or centres; give the model seeding={init!r}"
         )
+    if is_frame(init) and not is_series(init):
+        init = to_matrix(init, data.names)[0]
     if _are_labels(init, model, data):
         labels = read_labels(init, data.n_given, "init", lowest=0)[data.row_numbers]
         _check_labels("init", labels, data, model)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path, origin_for, pass_cost
+from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import RowSum, compiled
 from jaxem.engine.threads import own_the_cores
@@ -23,7 +23,7 @@ from jaxem.fitting import subsample
 from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest
 from jaxem.fitting.density import modes
 from jaxem.fitting.errors import MonotonicityError
-from jaxem.fitting.result import Fit, Record
+from jaxem.fitting.result import Deferred, Fit, Record
 
 # What a default search may cost: on small data so many estimated nanoseconds of one core, and on
 # large data so many full passes, which is about what a final fit takes.
@@ -76,7 +76,8 @@ class Job:
             return self._search_on_samples(self.sample_size, n_init, effort, known)
         start = self.first_start()
         if self.model.n_params(start.params) == 0:
-            return self._unfitted(start)
+            # Parameters that wait for an M-step from labels do not hold the fixed values yet.
+            return self._unfitted(start if start.labels is None else self.projected(start.params))
         contest = self._explore(self.data, start, n_init, effort, known)
         return self._finish(contest, contest.finalists()[0])
 
@@ -147,10 +148,7 @@ class Job:
     def _unfitted(self, start: Start) -> Fit:
         """The `Fit` of a model with nothing to learn."""
         data = dataclasses.replace(self.data, x=self.data.x.copy(), weights=self.data.counts.copy())
-        source = functools.partial(
-            _evaluate, self.model, data, start, self.settings._replace(max_iter=0)
-        )
-        return self._fit(self.model, start.params, None, source, [])
+        return self._fit(self.model, start.params, None, Deferred(evaluate, data), [])
 
     def _explain(self, contest: Contest, path: Path) -> Exception:
         """The error for a path that failed the check."""
@@ -255,15 +253,15 @@ def _record(contest: Contest, path: Path, params: Params) -> Record:
     return Record(np.array(path.history), totals)
 
 
-def _evaluate(
-    model: LatentVariableModel, data: Dataset, start: Start, settings: Settings
-) -> Record:
+def evaluate(model: LatentVariableModel, params: Params, data: Dataset) -> Record:
+    """The objective and the totals at θ, with no iteration."""
+    start, settings = Start(params), make_settings(model, None, 0, "auto")
     with own_the_cores(), Monitor(repr(model), show=True) as monitor:
         contest = Job(model, data, settings, monitor, 0)._contest(data, start)
         path = contest.run(start)
         if path.status == Status.NOT_FINITE:
             raise _bad_start(contest, path)
-        return _record(contest, path, start.params)
+        return _record(contest, path, params)
 
 
 def _bad_start(contest: Contest, path: Path) -> ValueError:

@@ -1,14 +1,41 @@
-"""Plain-text tables for summaries."""
+"""Summaries, built once from lines and tables, and shown as text or as HTML."""
 
-from collections.abc import Sequence
+import html
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxem.core.convert import Names
 from jaxem.core.model import LatentVariableModel, Params
+from jaxem.core.names import Names, categories_of, seen_by
 
 _MOST_ROWS = 20
 _MOST_VALUES = 4
+_MOST_NAMED_VALUES = 12
+_WIDTH = 100
+
+
+class Grid(NamedTuple):
+    """A table of texts, with at most one row marked."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    marked: int | None = None
+
+
+class Values(NamedTuple):
+    """An array that fits no table, as lines that must stay aligned."""
+
+    lines: Sequence[str]
+
+
+class Alert(NamedTuple):
+    """A line that the reader should not miss."""
+
+    text: str
+
+
+Block = str | Alert | Grid | Values
 
 
 def count(n: float, noun: str) -> str:
@@ -16,40 +43,131 @@ def count(n: float, noun: str) -> str:
     return f"{n:,.10g} {noun}{'' if n == 1 else 's'}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with the first column aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return [
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in (header, *rows)
-    ]
+# Showing
 
 
-def parameters(model: LatentVariableModel, params: Params, names: Names) -> list[str]:
-    """A table with a row for each component, and a line for each other parameter."""
-    k, lines, columns = model.n_components, [], {}
-    for name, given in model.describe(params).items():
-        value = np.asarray(given)
-        if k is None or value.shape[:1] != (k,) or value.ndim > 2:
-            text = np.array2string(value, threshold=20, formatter={"float_kind": "{:.5g}".format})
-            lines.append(f"{name}: {text}".replace("\n", "\n" + " " * (len(name) + 2)))
-        elif value.ndim == 1 or value.shape[1] == 1:
-            columns[name] = _cells(value.reshape(-1))
+def as_text(blocks: Sequence[Block]) -> str:
+    """For a terminal."""
+    lines: list[str] = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            lines += table(block.header, block.rows)
+        elif isinstance(block, Values):
+            lines += map(_printable, block.lines)
         else:
-            labels = names if names and len(names) == value.shape[1] else range(value.shape[1])
-            for label, column in zip(list(labels)[:_MOST_VALUES], value.T, strict=False):
-                columns[f"{name}[{label}]"] = _cells(column)
-            if value.shape[1] > _MOST_VALUES:
-                columns[f"(+{value.shape[1] - _MOST_VALUES} {name})"] = ["..."] * k
-    if not columns:
-        return lines
-    rows = [[str(i), *cells] for i, cells in enumerate(zip(*columns.values(), strict=True))]
-    more = [f"... and {k - _MOST_ROWS} more"] * (k > _MOST_ROWS)
-    return [*table(["component", *columns], rows[:_MOST_ROWS]), *more, *lines]
+            lines.append(_printable(block.text if isinstance(block, Alert) else block))
+    return "\n".join(lines)
+
+
+def as_html(blocks: Sequence[Block]) -> str:
+    """For a notebook. It sets no colour, so that it suits any theme."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            parts.append(f'<div style="overflow-x:auto">{_html_table(block)}</div>')
+        elif isinstance(block, Values):
+            parts.append("<pre>" + "\n".join(map(_escaped, block.lines)) + "</pre>")
+        elif isinstance(block, Alert):
+            parts.append(f"<p><strong>&#9888; {_escaped(block.text)}</strong></p>")
+        else:
+            parts.append(f"<p>{_escaped(block)}</p>")
+    # The classes keep a notebook from typesetting what lies between two dollar signs.
+    return f'<div class="jaxem tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with the first column aligned left and the others right, in panels if too wide."""
+    columns = [[_printable(cell) for cell in cells] for cells in zip(header, *rows, strict=True)]
+    first = [cell.ljust(max(map(len, columns[0]))) for cell in columns[0]]
+    panels = [first]
+    for cells in columns[1:]:
+        width = 2 + max(map(len, cells))
+        if panels[-1] is not first and len(panels[-1][0]) + width > _WIDTH + len(first[0]):
+            panels.append(first)
+        panels[-1] = [
+            line + cell.rjust(width) for line, cell in zip(panels[-1], cells, strict=True)
+        ]
+    return [line.rstrip() for panel in panels for line in ("", *panel)][1:]
+
+
+def _html_table(grid: Grid) -> str:
+    def row(cells: Sequence[str], tag: str, style: str = "") -> str:
+        first = f'<th style="text-align:left">{_escaped(cells[0])}</th>'
+        rest = (f'<{tag} style="text-align:right">{_escaped(cell)}</{tag}>' for cell in cells[1:])
+        return f"<tr{style}>{first}{''.join(rest)}</tr>"
+
+    bold = ' style="font-weight:bold"'
+    body = "".join(row(cells, "td", bold * (i == grid.marked)) for i, cells in enumerate(grid.rows))
+    return f"<table><thead>{row(grid.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def _printable(text: str) -> str:
+    """A name may hold a line break or a terminal's escape code, which must not act as one."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
+
+
+def _escaped(text: str) -> str:
+    return html.escape(_printable(text))
+
+
+# Parameters
+
+
+def parameters(model: LatentVariableModel, params: Params, names: Names) -> list[Block]:
+    """A table with a row for each component or each named column, and any other parameters."""
+    k = model.n_components
+    keys = names if k is None else [str(i) for i in range(k)]
+    columns: dict[str, list[str]] = {}
+    others: list[Block] = []
+    for name, given in model.describe(params).items():
+        value, seen = np.asarray(given), seen_by(model, name, names)
+        is_listed = keys and value.shape[:1] == (len(keys),) and (k or seen is names)
+        if is_listed and (found := dict(_columns(name, value, seen if k else None))):
+            columns |= found
+        else:
+            text = np.array2string(value, threshold=20, formatter={"float_kind": "{:.5g}".format})
+            others.append(
+                Values(f"{name}: {text}".replace("\n", "\n  " + " " * len(name)).split("\n"))
+            )
+    if not (keys and columns):
+        return others
+    rows = list(zip(keys, *columns.values(), strict=False))
+    more = [f"... and {len(keys) - _MOST_ROWS:,} more"] * (len(keys) > _MOST_ROWS)
+    return [Grid(["component" if k else "column", *columns], rows), *more, *others]
+
+
+def _columns(name: str, value: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:
+    """The table's columns for one parameter; none if it has too many axes."""
+    is_named = value.ndim > 1 and value.shape[1] == len(names or ()) > 0
+    is_named = is_named and all(isinstance(one, str) for one in names or ())
+    categories = categories_of(names)
+    labels: Any = names if is_named else range(value.shape[1] if value.ndim > 1 else 1)
+    if value.ndim == 3 and is_named and len(categories) == len(labels):
+        cells = [
+            (f"{column}={label}", j, code)
+            for j, column in enumerate(labels)
+            for code, label in enumerate(categories[column][: value.shape[2]])
+        ]
+        labels, across, codes = zip(*cells, strict=True)
+        value = value[:, across, codes]
+    if value.ndim > 2 or not value.size:
+        return
+    value = value.reshape(len(value), -1)
+    most = _MOST_NAMED_VALUES if is_named else _MOST_VALUES
+    for label, column in zip(labels[:most], value.T, strict=False):
+        yield f"{name}[{label}]" if is_named or len(labels) > 1 else name, _cells(column)
+    if len(labels) > most:
+        yield f"(+{len(labels) - most} {name})", ["..."] * min(len(value), _MOST_ROWS)
 
 
 def _cells(values: np.ndarray) -> list[str]:
-    """Four digits, and more where a large offset would make the components look alike."""
-    gap, size = np.ptp(values), np.abs(values).max()
+    """Four digits, and more where a large offset would make the rows look alike."""
+    values = np.asarray(values[:_MOST_ROWS], float)
+    finite = values[np.isfinite(values)]
+    gap, size = (np.ptp(finite), np.abs(finite).max()) if finite.size else (0, 0)
     digits = 4 + (int(np.log10(size / gap)) if 0 < 1e-11 * size < gap < size else 0)
     return [f"{value:.{digits}g}" for value in values]

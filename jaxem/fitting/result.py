@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.core.data import Dataset
 from jaxem.engine.verdict import Status
 from jaxem.fitting import report
 from jaxem.fitting.density import Density
@@ -18,6 +19,13 @@ class Record(NamedTuple):
 
     history: np.ndarray
     totals: dict[str, float]
+
+
+class Deferred(NamedTuple):
+    """The rows of a fit with nothing to learn, and how to score them at a model and a θ."""
+
+    evaluate: Callable[[Any, Any, Dataset], Record]
+    data: Dataset
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +40,9 @@ class Fit(Density):
         n_missing: The number of NaN cells.
         flaws: Why the fit is degenerate, if it is.
         notes: What is worth knowing about the data, such as constant or collinear columns.
+        monotone: False after online EM, whose objective can fall and is not checked. `n_iter` then
+            counts batches, each entry of `history` but the last is an estimate from one batch,
+            and `n_observations` counts the rows that the likelihood is over.
     """
 
     status: Status
@@ -41,13 +52,21 @@ class Fit(Density):
     n_missing: int
     flaws: tuple[str, ...]
     notes: tuple[str, ...]
-    _source: Record | Callable[[], Record]
+    _source: Record | Deferred
     monotone: bool = True
+
+    _SAVED_AS = "Fit"
 
     @functools.cached_property
     def _record(self) -> Record:
         """A model with nothing to learn makes its one pass only if the objective is asked for."""
-        return self._source if isinstance(self._source, Record) else self._source()
+        if isinstance(source := self._source, Record):
+            return source
+        return source.evaluate(self.model, self.params, source.data)
+
+    @property
+    def _is_scored(self) -> bool:
+        return isinstance(self._source, Record) or "_record" in vars(self)
 
     @property
     def converged(self) -> bool:
@@ -101,22 +120,44 @@ class Fit(Density):
         """BIC - 2·Σ log (each row's largest responsibility), which penalises overlap."""
         return self.bic - 2 * self._record.totals["log_confidence"]
 
-    def __repr__(self) -> str:
-        why = _STOPS[self.status].format(report.count(self.n_iter, "iteration"))
-        size = (
-            f"{report.count(self.n_observations, 'row')}, {report.count(self.n_columns, 'column')}"
-        )
-        size += f", {report.count(self.n_missing, 'missing cell')}" * bool(self.n_missing)
-        lines = [f"{self.model!r}: {why} ({size})"]
-        if isinstance(self._source, Record) or "_record" in vars(self):
-            figures = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
-            if "inertia" in self._record.totals:
-                figures = {"inertia": self.inertia, **figures}
-            shown = ", ".join(f"{name} {value:.7g}" for name, value in figures.items())
-            lines.append(f"{shown}, {report.count(self.n_params, 'parameter')}")
-        lines += report.parameters(self.model, self.params, self.names)
-        lines += [f"Degenerate: {flaw}." for flaw in self.flaws]
-        return "\n".join(lines + [f"Note: {note}." for note in self.notes])
+    def _summary(self) -> list[report.Block]:
+        stops, unit = (_STOPS, "iteration") if self.monotone else (_ONLINE_STOPS, "online step")
+        why = stops[self.status].format(report.count(self.n_iter, unit))
+        size = [report.count(self.n_observations, "row"), report.count(self.n_columns, "column")]
+        size += [report.count(self.n_missing, "missing cell")] * bool(self.n_missing)
+        heading = f"{self.model!r}: {why} ({', '.join(size)})"
+        return [
+            heading if self.converged else report.Alert(heading),
+            *([self._criteria()] if self._is_scored else []),
+            *report.parameters(self.model, self.params, self.names),
+            *(report.Alert(f"Degenerate: {flaw}.") for flaw in self.flaws),
+            *(f"Note: {note}." for note in self.notes),
+        ]
+
+    def _criteria(self) -> str:
+        figures = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
+        if "inertia" in self._record.totals:
+            figures = {"inertia": self.inertia, **figures}
+        elif self.model.n_components and self._record.totals.get("log_confidence"):
+            figures["ICL"] = self.icl
+        shown = ", ".join(f"{name} {value:.7g}" for name, value in figures.items())
+        return f"{shown}, {report.count(self.n_params, 'parameter')}"
+
+    def _lasting_source(self) -> Record | Deferred:
+        """Rows leave the process only if θ holds them anyway, when scoring them may be costly."""
+        return self._source if self.model.holds_rows and not self._is_scored else self._record
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_source": self._lasting_source()}
+
+    def _saved(self) -> dict[str, Any]:
+        fields = super()._saved() | {"status": Status(self.status).name}
+        if isinstance(source := self._lasting_source(), Record):
+            totals = {name: float(total) for name, total in source.totals.items()}
+            return fields | {"history": source.history, "totals": totals}
+        data = source.data
+        rows = {"x": np.asarray(data.x), "weights": data.weights, "labels": data.labels}
+        return fields | {"rows": rows}
 
 
 _STOPS = {
@@ -125,4 +166,9 @@ _STOPS = {
     Status.RUNNING: "NOT converged, set aside after {}",
     Status.DECREASED: "FAILED, the objective fell after {}",
     Status.NOT_FINITE: "FAILED, the objective was not finite after {}",
+}
+_ONLINE_STOPS = _STOPS | {
+    Status.CONVERGED: "settled after {}, not monotone",
+    Status.MAX_ITER: "NOT settled, out of passes after {}, not monotone",
+    Status.RUNNING: "{} so far, not monotone",
 }

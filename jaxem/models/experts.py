@@ -16,10 +16,11 @@ from jaxem.core.data import Dataset
 from jaxem.core.family import Family, Moments
 from jaxem.core.model import LatentVariableModel, Params, Search
 from jaxem.core.module import Module
+from jaxem.core.names import Names, choice, has_names, labelled_columns, positions, seen_by
 from jaxem.core.posteriors import Assignment, Categorical
 from jaxem.core.precision import wide
 from jaxem.core.summary import Summary
-from jaxem.families.product import Product, check_range, positions
+from jaxem.families.product import Product, check_range
 from jaxem.families.regression import Regression, whitened
 from jaxem.models.mixture import Mixture, components
 
@@ -33,8 +34,9 @@ class MixtureOfExperts(Mixture):
     Args:
         family: The distribution of a component.
         n_components: K.
-        covariates: The positions of u. For a regression, by default all columns but the last.
-        columns: The positions that the family sees. By default a regression sees whole rows, and
+        covariates: The columns of u, by position or by name. For a regression, by default all
+            columns but the last.
+        columns: The columns that the family sees. By default a regression sees whole rows, and
             any other family the columns that are not covariates.
         **options: As for `Mixture`, except that the weights take no prior and no fixed value.
     """
@@ -44,8 +46,8 @@ class MixtureOfExperts(Mixture):
         family: Family,
         n_components: int | None = None,
         *,
-        covariates: Sequence[int] | int | None = None,
-        columns: Sequence[int] | int | None = None,
+        covariates: Sequence[int | str] | int | str | None = None,
+        columns: Sequence[int | str] | int | str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(family, n_components, **options)
@@ -56,13 +58,35 @@ class MixtureOfExperts(Mixture):
                 f"say which columns the weights depend on, as covariates=[0]. "
                 f"{type(family).__name__} then sees the others, or those given as columns="
             )
-        self.covariates = None if covariates is None else positions("covariates", covariates)
-        self.columns = None if columns is None else positions("columns", columns)
+        self.covariates = None if covariates is None else choice("covariates", covariates)
+        self.columns = None if columns is None else choice("columns", columns)
         if columns is not None or not isinstance(family, Regression):
             if not family.is_exchangeable:
                 raise TypeError("a Union cannot be the family of a MixtureOfExperts")
             self.family = _Beside(self.family, self.columns, self.covariates)
         self._gate = _Gate(real())
+        self._found: Any = None
+
+    def _among(self, names: Names) -> Self:
+        """This model with its named columns found. An array keeps the places that a frame had."""
+        if not (names and has_names((*(self.covariates or ()), *(self.columns or ())))):
+            return self
+        at, columns = (c and positions(c, names) for c in (self.covariates, self.columns))
+        family = self.family
+        if isinstance(family, _Beside):
+            family = family.replace(_wanted=columns, _covariates=at)
+        return self.replace(family=family, _found=at)
+
+    def categorical_columns(self, names: tuple[str, ...]) -> set[int]:
+        """The family's, unless they are covariates."""
+        own = self._among(names)
+        return labelled_columns(own.family, names) - set(own._positions(len(names)))
+
+    def columns_of(self, parameter: str, names: Names) -> Names:
+        """The gate has an intercept, and a slope for each covariate."""
+        if parameter == "gate":
+            return names and ("intercept", *(names[j] for j in self._positions(len(names))))
+        return names and seen_by(self.family, parameter, names)
 
     # EM
 
@@ -107,7 +131,7 @@ class MixtureOfExperts(Mixture):
         return batch.centred.T[at].astype(wide()) + batch.origin[at][:, None].astype(wide())
 
     def _positions(self, n_columns: int) -> tuple[int, ...]:
-        return self.covariates or tuple(range(n_columns - 1))
+        return self._found or positions(self.covariates or range(n_columns - 1), None)
 
     # What the engine and the fit ask
 
@@ -123,20 +147,27 @@ class MixtureOfExperts(Mixture):
     def adapt(self, summary: Summary) -> Self:
         """Whiten the covariates."""
         # `whitened` leaves out the last column, as a response.
-        at = np.array([*self._positions(len(summary.centre)), 0])
+        model = self._among(summary.names)
+        at = np.array([*model._positions(len(summary.centre)), 0])
         own = summary._replace(mean=summary.mean[at], residuals=summary.residuals[:, at])
-        return super().adapt(summary).replace(_gate=_Gate(whitened(own, True, 1.0)))
+        return (
+            super(MixtureOfExperts, model)
+            .adapt(summary)
+            .replace(_gate=_Gate(whitened(own, True, 1.0)))
+        )
 
     def validate(self, data: Dataset) -> None:
         """The covariates must be complete."""
-        check_range((0, *(self.covariates or ()), *(self.columns or ())), data)
-        is_covariate = np.isin(np.arange(data.n_columns), self._positions(data.n_columns))
+        model = self._among(data.names)
+        at, wanted = model._positions(data.n_columns), getattr(model.family, "_wanted", None)
+        check_range((0, *at, *positions(wanted or (), None)), data.n_columns)
+        is_covariate = np.isin(np.arange(data.n_columns), at)
         if data.missing and (cell := data.locate(lambda x: np.isnan(x) & is_covariate)):
             raise ValueError(
                 f"{cell[0]} is NaN in row {cell[1]}, and the weights need every covariate; drop "
                 "the row or fill the cell"
             )
-        super().validate(data)
+        super(MixtureOfExperts, model).validate(data)
 
     def constraints_of(self, params: Params) -> Any:
         """The weights follow from the gate."""
@@ -234,14 +265,14 @@ class _Beside(Product):
     """A family on only some of the columns, with its parameters under their own names."""
 
     def __init__(self, family: Family, columns: Any, covariates: Any) -> None:
-        super().__init__(**{"": (family, columns or 0)})
+        super().__init__(**{"": (family, 0)})
         self.shared, self._wanted, self._covariates = family.shared, columns, covariates
 
     def _placed(self, n_columns: int) -> Product:
         rest = (j for j in range(n_columns) if j not in (self._covariates or ()))
         if not (columns := self._wanted or tuple(rest)):
             raise ValueError("every column is a covariate, so none is left for the family")
-        return self.replace(_columns=(columns,))
+        return self.replace(_found=(columns,))
 
     def _batch(self, i: int, batch: Batch) -> Any:
         return Product._batch(self._placed(batch.centred.shape[1]), i, batch)
@@ -251,6 +282,12 @@ class _Beside(Product):
 
     def _data(self, i: int, data: Dataset, summarised: bool = True) -> Any:
         return Product._data(self._placed(data.n_columns), i, data, summarised)
+
+    def _names_in(self, i: int, names: Any) -> Any:
+        return Product._names_in(self._placed(len(names)) if names else self, i, names)
+
+    def categorical_columns(self, names: tuple[str, ...]) -> list[int]:
+        return Product.categorical_columns(self._placed(len(names)), names)
 
     def _check_columns(self, data: Dataset) -> None:
         """The model checks them."""
