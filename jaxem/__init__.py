@@ -9,7 +9,7 @@ from jaxem.analysis.uncertainty import StandardErrorWarning, standard_errors
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.family import Family, Moments
 from jaxem.core.model import Largest, LatentVariableModel, Search, Start
-from jaxem.core.posteriors import Categorical, PointMass, Posterior
+from jaxem.core.posteriors import Categorical, Normal, PointMass, Posterior
 from jaxem.engine.loop import Result, run
 from jaxem.engine.verdict import Status
 from jaxem.families.prior import Prior
@@ -48,6 +48,7 @@ __all__ = [
     "MixtureOfExperts",
     "Moments",
     "MonotonicityError",
+    "Normal",
     "Online",
     "PointMass",
     "Posterior",
