@@ -18,6 +18,7 @@ from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, Monot
 from jaxem.fitting.fit import fit
 from jaxem.fitting.online import Online
 from jaxem.fitting.result import Fit
+from jaxem.models.analysers import MixtureOfFactorAnalysers
 from jaxem.models.bandwidths import bandwidth
 from jaxem.models.bayesian import BayesianGMM
 from jaxem.models.experts import MixtureOfExperts
@@ -46,6 +47,7 @@ __all__ = [
     "LatentVariableModel",
     "Mixture",
     "MixtureOfExperts",
+    "MixtureOfFactorAnalysers",
     "Moments",
     "MonotonicityError",
     "Normal",
