@@ -22,6 +22,7 @@ from jaxem.models.analysers import MixtureOfFactorAnalysers
 from jaxem.models.bandwidths import bandwidth
 from jaxem.models.bayesian import BayesianGMM
 from jaxem.models.experts import MixtureOfExperts
+from jaxem.models.factor import FactorAnalysis
 from jaxem.models.gmm import GMM
 from jaxem.models.hmm import HMM
 from jaxem.models.kde import KDE
@@ -37,6 +38,7 @@ __all__ = [
     "ConvergenceWarning",
     "DegenerateFitWarning",
     "Density",
+    "FactorAnalysis",
     "Family",
     "Fit",
     "GMM",
