@@ -28,6 +28,7 @@ from jaxem.models.hmm import HMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
 from jaxem.models.mixture import Mixture
+from jaxem.models.pca import PCA, PPCA
 from jaxem.storage import load
 
 __all__ = [
@@ -54,6 +55,8 @@ __all__ = [
     "MonotonicityError",
     "Normal",
     "Online",
+    "PCA",
+    "PPCA",
     "PointMass",
     "Posterior",
     "Prior",
