@@ -24,6 +24,7 @@ from jaxem.models.bayesian import BayesianGMM
 from jaxem.models.experts import MixtureOfExperts
 from jaxem.models.factor import FactorAnalysis
 from jaxem.models.gmm import GMM
+from jaxem.models.histogram import Histogram
 from jaxem.models.hmm import HMM
 from jaxem.models.kde import KDE
 from jaxem.models.kmeans import KMeans
@@ -44,6 +45,7 @@ __all__ = [
     "Fit",
     "GMM",
     "HMM",
+    "Histogram",
     "KDE",
     "KMeans",
     "Largest",
