@@ -1,5 +1,8 @@
 """Latent-variable models fitted by expectation-maximisation in JAX."""
 
+import importlib
+from types import ModuleType
+
 from jaxem import constraints, families, hierarchy, testing
 from jaxem.analysis.bootstrap import likelihood_ratio_test
 from jaxem.analysis.elbo import Bound, elbo
@@ -31,6 +34,14 @@ from jaxem.models.kmeans import KMeans
 from jaxem.models.mixture import Mixture
 from jaxem.models.pca import PCA, PPCA
 from jaxem.storage import load
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxem.plot` and `jaxem.sklearn` need optional libraries, so they load on first use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxem.{name}")
+    raise AttributeError(f"module 'jaxem' has no attribute {name!r}")
+
 
 __all__ = [
     "Batch",

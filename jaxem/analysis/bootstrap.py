@@ -13,7 +13,7 @@ from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import own_the_cores, parallel_map
-from jaxem.fitting.fit import DEFAULT_MAX_ITER, prepare
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare
 from jaxem.fitting.result import Fit
 from jaxem.fitting.sweep import Sweep
 

@@ -13,7 +13,7 @@ from jaxem.engine.loop import make_settings
 from jaxem.engine.reduction import compiled
 from jaxem.engine.threads import parallel_map
 from jaxem.engine.verdict import Status
-from jaxem.fitting.fit import DEFAULT_MAX_ITER
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 
 
 def refits(driver: Driver, params: Params, n_boot: int, seed: object) -> list[Params]:

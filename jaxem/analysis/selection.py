@@ -15,7 +15,8 @@ from jaxem.core.model import LatentVariableModel
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting import report
-from jaxem.fitting.fit import DEFAULT_MAX_ITER, prepare, warn_about
+from jaxem.fitting.fit import warn_about
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare
 from jaxem.fitting.result import Fit
 from jaxem.fitting.sweep import Sweep
 

@@ -21,7 +21,7 @@ from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import RowSum, compiled
 from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Status
-from jaxem.fitting.fit import DEFAULT_MAX_ITER, _read_init, prepare
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare, read_init
 from jaxem.fitting.job import Job
 from jaxem.fitting.result import Fit
 
@@ -52,7 +52,7 @@ def steps(
     with own_the_cores():
         rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype)
         walk = _Walk(model, rows, settings, Monitor("steps", show=False), seed)
-        path = walk.begin(walk.first_start() if init is None else _read_init(walk, init))
+        path = walk.begin(walk.first_start() if init is None else read_init(walk, init))
     return walk.halves(path)
 
 

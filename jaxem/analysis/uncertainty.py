@@ -13,6 +13,7 @@ from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
 from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params, Start
+from jaxem.core.sequences import join
 from jaxem.engine.driver import Driver
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
@@ -41,6 +42,7 @@ def standard_errors(
     *,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
     method: str = "observed",
     n_boot: int = 200,
     seed: Any = 0,
@@ -56,6 +58,7 @@ def standard_errors(
         data: The data that it was given.
         weights: Its weights, which are counts.
         labels: Its known components.
+        lengths: Those of its sequences.
         method: "observed" inverts the observed information H, and trusts the model. "sandwich"
             is H⁻¹(Σ ssᵀ)H⁻¹ for the rows' scores s, and "bootstrap" refits to resampled rows;
             those two trust only that rows are independent.
@@ -68,7 +71,7 @@ def standard_errors(
     model, n_boot = fit.model, whole_number("n_boot", n_boot, 2)
     _check_method(model, one_of("method", method, METHODS))
     with own_the_cores(), Monitor("standard errors", progress) as monitor:
-        driver, params = _optimum(fit, data, weights, labels, monitor)
+        driver, params = _optimum(fit, data, weights, labels, lengths, monitor)
         blank, notes = np.zeros(len(_flat(params))), []
         errors, reasons = (blank, {}) if model.hard else _analyse(driver, params, method)
         if method == "bootstrap":
@@ -107,7 +110,7 @@ def _check_method(model: LatentVariableModel, method: str) -> None:
 
 
 def _optimum(
-    fit: Fit, data: Any, weights: Any, labels: Any, monitor: Monitor
+    fit: Fit, data: Any, weights: Any, labels: Any, lengths: Any, monitor: Monitor
 ) -> tuple[Driver, Params]:
     """Check that this is the fit's data, and finish the climb in float64.
 
@@ -115,7 +118,10 @@ def _optimum(
     value.
     """
     model, advice = fit.model, "pass the data, weights and labels that the fit was given"
-    rows = read(data, weights=weights, labels=labels, dtype=np.float64, names=fit.names)
+    data, lengths = join(model, data, lengths)
+    rows = read(
+        data, weights=weights, labels=labels, lengths=lengths, dtype=np.float64, names=fit.names
+    )
     if rows.n_columns != fit.n_columns or not np.isclose(rows.total_weight, fit.n_observations):
         raise ValueError(
             f"the fit had {fit.n_observations:g} rows and {fit.n_columns} columns, but this data "

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxem.core.data import Dataset, read
 from jaxem.core.module import Module
 from jaxem.core.precision import wide
+from jaxem.core.sequences import first_rows, read_lengths
 
 
 class Batch(Module):
@@ -68,16 +69,17 @@ class Batch(Module):
         return (jnp.asarray(points) - self.origin).astype(self.dtype)
 
 
-def as_batch(data: Any, weights: Any = None, labels: Any = None) -> Batch:
+def as_batch(data: Any, weights: Any = None, labels: Any = None, lengths: Any = None) -> Batch:
     """All of `data` as one batch, for calling a model's steps by hand or under `jit`.
 
     Rows of weight 0 stay in place, overwritten by a row that counts, since 0 × NaN is NaN.
+    With `lengths` the rows are sequences, and there is one weight for each of those.
     """
     if isinstance(data, Batch):
         return data
     missing = 0
     if not any(isinstance(a, jax.core.Tracer) for a in (data, weights, labels)):
-        dataset = read(data, weights=weights, labels=labels)
+        dataset = read(data, weights=weights, labels=labels, lengths=lengths)
         missing = dataset.missing
         data = np.asarray(dataset.expand(dataset.x), dataset.dtype)
     x = jnp.asarray(data)
@@ -85,6 +87,13 @@ def as_batch(data: Any, weights: Any = None, labels: Any = None) -> Batch:
     if x.ndim != 2 or x.size == 0:
         raise ValueError(f"the data must be rows by columns, and not empty; got shape {x.shape}")
     x = x if x.dtype in (np.float32, np.float64) else x.astype(wide())
+    lengths = None if lengths is None else read_lengths(lengths, len(x))
+    if lengths is not None and weights is not None:
+        if np.shape(weights) != lengths.shape:
+            raise ValueError(
+                f"weights has shape {np.shape(weights)}, but there are {len(lengths)} sequences"
+            )
+        weights = jnp.asarray(weights)[np.repeat(np.arange(len(lengths)), lengths)]
     for name, values in (("weights", weights), ("labels", labels)):
         if values is not None and np.shape(values) != x.shape[:1]:
             raise ValueError(f"{name} has shape {np.shape(values)}, but there are {len(x)} rows")
@@ -94,7 +103,7 @@ def as_batch(data: Any, weights: Any = None, labels: Any = None) -> Batch:
         x = jnp.where((w != 0)[:, None], x, x[jnp.argmax(w)])
     labels = None if labels is None else jnp.asarray(labels, jnp.int32)
     index = jnp.arange(len(x), dtype=jnp.int32)
-    return Batch(x, jnp.zeros(x.shape[1], wide()), w, index, labels, missing)
+    return Batch(x, jnp.zeros(x.shape[1], wide()), w, index, labels, missing, *_lanes(lengths))
 
 
 def whole_batch(data: Dataset) -> Batch:
@@ -106,4 +115,13 @@ def whole_batch(data: Dataset) -> Batch:
         data.row_numbers.astype(np.int32),
         data.labels,
     )
-    return Batch(*jax.device_put(parts)).replace(missing=data.missing)
+    is_first, lanes = _lanes(data.lengths)
+    batch = Batch(*jax.device_put(parts))
+    return batch.replace(missing=data.missing, is_first=jax.device_put(is_first), lanes=lanes)
+
+
+def _lanes(lengths: np.ndarray | None) -> tuple[Any, int]:
+    """Sequences of one length each take a lane, and any others share one."""
+    if lengths is None:
+        return None, 1
+    return first_rows(lengths), len(lengths) if np.ptp(lengths) == 0 else 1

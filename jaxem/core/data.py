@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxem.core import sequences
 from jaxem.core.convert import Names, column_name, to_matrix
 from jaxem.core.summary import Summary, summarise
 
@@ -30,6 +32,7 @@ class Dataset:
         names: A data frame's column names.
         missing: The most NaN cells in any one row.
         largest: The largest absolute value.
+        lengths: For a sequential model, those of the sequences, whose rows lie end to end.
     """
 
     x: np.ndarray
@@ -41,6 +44,7 @@ class Dataset:
     names: Names = None
     missing: int = 0
     largest: float = 0.0
+    lengths: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -59,6 +63,11 @@ class Dataset:
     def row_numbers(self) -> np.ndarray:
         """Each row's position in the caller's data."""
         return np.arange(len(self)) if self.index is None else self.index
+
+    @functools.cached_property
+    def ends(self) -> np.ndarray:
+        """The row after the last of each sequence."""
+        return np.cumsum([len(self)] if self.lengths is None else self.lengths)
 
     @functools.cached_property
     def total_weight(self) -> float:
@@ -80,19 +89,26 @@ class Dataset:
             for j in np.flatnonzero(~(np.fmax.reduce(x := self.x[rows]) > np.fmin.reduce(x))):
                 column = self.x[:, j]
                 rows = np.union1d(rows, [np.nanargmin(column), np.nanargmax(column)])
-        sample = self.take(rows)
-        summary = summarise(np.asarray(sample.x, np.float64), sample.counts, self.total_weight)
+        sample = self.take(rows) if len(rows) < len(self) else self
+        summary = summarise(np.asarray(sample.x), sample.counts, self.total_weight)
         return summary._replace(is_float32=self.dtype == np.float32, names=self.names)
 
     def take(self, rows: Any, weights: np.ndarray | None = None) -> "Dataset":
-        """Some of the rows, with new weights if they are given."""
+        """Some of the rows, with new weights if given. A gap breaks a sequence in two."""
         if weights is None and self.weights is not None:
             weights = self.weights[rows]
         labels = None if self.labels is None else self.labels[rows]
         index = np.asarray(rows) if self.index is None else self.index[rows]
+        lengths = None if self.lengths is None else sequences.lengths_among(self.ends, rows)
         return dataclasses.replace(
-            self, x=self.x[rows], weights=weights, labels=labels, index=index
+            self, x=self.x[rows], weights=weights, labels=labels, index=index, lengths=lengths
         )
+
+    def sample_rows(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """The positions of `size` rows drawn with equal chances, in runs if they are sequences."""
+        if self.lengths is not None:
+            return sequences.sample_runs(self.lengths, size, rng)
+        return np.sort(rng.choice(len(self), size, replace=False))
 
     def window(self, start: int, stop: int) -> "Dataset":
         """A run of consecutive rows, uncopied."""
@@ -100,12 +116,21 @@ class Dataset:
         arrays: dict[str, Any] = {"x": self.x, "weights": self.weights, "labels": self.labels}
         arrays = {name: a if a is None else a[start:stop] for name, a in arrays.items()}
         index = np.arange(start, stop) if self.index is None else self.index[start:stop]
+        if self.lengths is not None:
+            inner = self.ends[slice(*self.ends.searchsorted([start + 1, stop]))]
+            arrays["lengths"] = np.diff(np.r_[start, inner, stop])
         return dataclasses.replace(self, **arrays, index=index)
+
+    def edges(self, n_rows: int) -> list[int]:
+        """Where to cut the rows into runs of `n_rows`. A sequence is never cut."""
+        if self.lengths is not None:
+            return sequences.cuts(self.ends, n_rows)
+        return [*range(0, len(self), n_rows), len(self)]
 
     def pieces(self, n_rows: int | None = None) -> Iterator["Dataset"]:
         """All the rows in order, as runs of `n_rows` that are in memory."""
-        n_rows = n_rows or max(1, (1 << 18) // self.n_columns)
-        return (self.window(start, start + n_rows) for start in range(0, len(self), n_rows))
+        edges = self.edges(n_rows or max(1, (1 << 18) // self.n_columns))
+        return itertools.starmap(self.window, itertools.pairwise(edges))
 
     def expand(self, values: np.ndarray) -> np.ndarray:
         """One value for each of the caller's rows; a dropped row gets the first row's."""
@@ -136,7 +161,13 @@ class Dataset:
 
 
 def read(
-    data: Any, *, weights: Any = None, labels: Any = None, dtype: Any = None, names: Names = None
+    data: Any,
+    *,
+    weights: Any = None,
+    labels: Any = None,
+    lengths: Any = None,
+    dtype: Any = None,
+    names: Names = None,
 ) -> Dataset:
     """Validate the user's data, and raise an error that names the cause and the place."""
     x, names = to_matrix(data, names)
@@ -146,9 +177,15 @@ def read(
         dtype = np.float32 if x.dtype.kind == "f" and x.dtype.itemsize == 4 else np.float64
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}")
-    weights = None if weights is None else _read_weights(weights, len(x))
+    lengths = None if lengths is None else sequences.read_lengths(lengths, len(x))
+    if weights is not None and lengths is not None:
+        weights = np.repeat(_read_weights(weights, len(lengths), "sequence"), lengths)
+    elif weights is not None:
+        weights = _read_weights(weights, len(x), "row")
     labels = None if labels is None else read_labels(labels, len(x), "labels", lowest=-1)
-    dataset = Dataset(x, np.dtype(dtype), weights, labels, n_given=len(x), names=names)
+    dataset = Dataset(
+        x, np.dtype(dtype), weights, labels, n_given=len(x), names=names, lengths=lengths
+    )
     if weights is not None and not weights.all():
         dataset = dataset.take(np.flatnonzero(weights))
     return _check_cells(dataset)
@@ -166,23 +203,24 @@ def read_labels(labels: Any, n_rows: int, name: str, lowest: int) -> np.ndarray:
     return values.astype(np.int32)
 
 
-def _one_per_row(values: Any, n_rows: int, name: str) -> np.ndarray:
+def _one_per_row(values: Any, n_rows: int, name: str, unit: str = "row") -> np.ndarray:
     try:
         column = to_matrix(values)[0]
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{name} must be one number per row: {error}") from None
+        raise type(error)(f"{name} must be one number per {unit}: {error}") from None
     if column.shape != (n_rows, 1):
-        raise ValueError(f"{name} has shape {np.shape(values)}, but there are {n_rows} rows")
+        raise ValueError(f"{name} has shape {np.shape(values)}, but there are {n_rows} {unit}s")
     return np.asarray(column[:, 0], np.float64)
 
 
-def _read_weights(weights: Any, n_rows: int) -> np.ndarray:
-    values = _one_per_row(weights, n_rows, "weights")
+def _read_weights(weights: Any, n_rows: int, unit: str) -> np.ndarray:
+    values = _one_per_row(weights, n_rows, "weights", unit)
     bad = ~(np.isfinite(values) & (values >= 0))
     if bad.any():
         row = int(bad.argmax())
         raise ValueError(
-            f"the weight of row {row} is {values[row]:g}; weights must be finite and not negative"
+            f"the weight of {unit} {row} is {values[row]:g}; weights must be finite and not "
+            "negative"
         )
     if not values.any():
         raise ValueError("all weights are zero, so there is no data")

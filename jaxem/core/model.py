@@ -17,6 +17,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.module import Module
 from jaxem.core.posteriors import Posterior
 from jaxem.core.precision import keeps_precision
+from jaxem.core.sequences import join
 from jaxem.core.summary import Summary
 
 Params = Any
@@ -63,7 +64,7 @@ class Search(Module):
 
 _BY_HAND = (
     *("init", "e_step", "statistics", "m_step", "expected_log_joint", "log_prior"),
-    *("log_prob", "impute", "transform"),
+    *("log_prob", "impute", "transform", "filter"),
 )
 
 
@@ -73,12 +74,16 @@ def _callable_by_hand(method: Callable[..., Any]) -> Callable[..., Any]:
     if method.__name__ in ("m_step", "log_prior") or len(names) < 3:
         return keeps_precision(method)
 
+    def batch_of(model: Any, data: Any) -> Batch:
+        data, lengths = join(model, data, None)
+        return as_batch(data, lengths=lengths)
+
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if len(args) > 2:
-            args = (*args[:2], as_batch(args[2]), *args[3:])
+            args = (*args[:2], batch_of(args[0], args[2]), *args[3:])
         elif names[2] in kwargs:
-            kwargs[names[2]] = as_batch(kwargs[names[2]])
+            kwargs[names[2]] = batch_of(args[0], kwargs[names[2]])
         return method(*args, **kwargs)
 
     return keeps_precision(wrapper)
@@ -99,6 +104,7 @@ class LatentVariableModel(Module):
         holds_rows: Whether θ holds the rows themselves, as a KDE's does.
         sequential: Whether rows depend on those before them, so the data is a set of sequences.
         scored_apart: Whether the objective is not the log-likelihood, which `scores` then gives.
+        starts_from_all_rows: Whether a start needs every row in memory, and not just a sample.
         searches_on_sample: Whether θ fitted to some of the rows is a start for all of them.
     """
 
@@ -111,6 +117,7 @@ class LatentVariableModel(Module):
     holds_rows: Any = False
     sequential: Any = False
     scored_apart: Any = False
+    starts_from_all_rows: Any = False
     searches_on_sample: Any = False
 
     def __init_subclass__(cls) -> None:
@@ -175,6 +182,17 @@ class LatentVariableModel(Module):
         """The model with its floors and priors scaled to the data."""
         return self
 
+    def solve(self, data: Dataset, each: Callable[..., list[Any]]) -> tuple[Params, float] | None:
+        """The optimum and its log-likelihood, where they have a closed form. None leaves it to EM.
+
+        `data` is all the rows, to be read by `pieces`. `each(function, items)` maps on all cores.
+        """
+        return None
+
+    def learning_rows(self, data: Dataset, rng: np.random.Generator) -> Dataset:
+        """The rows that EM runs on: all, unless the model can afford only a weighted sample."""
+        return data
+
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
         """The most promising start."""
         return self.starts(data, rng, 1)[0]
@@ -234,6 +252,10 @@ class LatentVariableModel(Module):
         """The final θ, with any entries that only scoring needs filled in."""
         return params
 
+    def extended(self, params: Params, sample: Dataset, data: Dataset) -> Params:
+        """θ for all the data, from the θ that was fitted to a sample from `learning_rows`."""
+        return params
+
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " row"]:
         """The log density of each row, where that differs from the training objective."""
         return self.e_step(params, batch).log_evidence
@@ -275,6 +297,24 @@ class LatentVariableModel(Module):
     def transform(self, params: Params, batch: Batch) -> Float[Array, "row feature"]:
         """Each row in the model's own coordinates."""
         raise NotImplementedError(f"{type(self).__name__} does not define transform")
+
+    def inverse_transform(self, params: Params, z: np.ndarray) -> Any:
+        """The rows that points in the model's own coordinates stand for."""
+        raise NotImplementedError(f"{type(self).__name__} does not define inverse_transform")
+
+    def grid(self, params: Params, size: Any, limits: Any) -> Any:
+        """The density on a regular grid."""
+        raise NotImplementedError(f"{type(self).__name__} does not define grid; KDE does")
+
+    def filter(self, params: Params, batch: Batch) -> Float[Array, "row component"]:
+        """The latent variable's probabilities, given a sequence up to and including each row."""
+        raise NotImplementedError(f"{type(self).__name__} does not define filter; HMM does")
+
+    def forecast(
+        self, params: Params, last: Any, steps: int
+    ) -> tuple["LatentVariableModel", list[Params]]:
+        """A model of one future row and its θ at each step, from the `last` row of `filter`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define forecast; HMM does")
 
     def impute(self, params: Params, batch: Batch) -> tuple[Array, Array]:
         """The mean and the variance of every cell, given its row's observed cells."""

@@ -1,10 +1,14 @@
 """What a model may know about the data before the fit: its location and scale."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+_CELLS_IN_CACHE = 2**16
 
 
 class Summary(NamedTuple):
@@ -35,7 +39,8 @@ class Summary(NamedTuple):
     @property
     def variance(self) -> Any:
         """The variance of each column."""
-        return (self.residuals**2).sum(axis=0)
+        einsum = np.einsum if isinstance(self.residuals, np.ndarray) else jnp.einsum
+        return einsum("ij,ij->j", self.residuals, self.residuals)
 
     @property
     def covariance(self) -> Any:
@@ -44,20 +49,48 @@ class Summary(NamedTuple):
 
 
 def summarise(x: np.ndarray, weights: np.ndarray, total_weight: float) -> Summary:
-    """Summarise float64 rows. Scales use distinct values, so weights act as repeats do."""
-    n_columns = x.shape[1]
-    centre, spread, step = np.zeros((3, n_columns))
-    for j, column in enumerate(np.sort(x.T, axis=1)):
-        values = column[np.r_[True, column[1:] > column[:-1]]]
-        centre[j] = values[(len(values) - 1) // 2]
-        if len(values) > 1:
-            places = np.linspace(0, len(values) - 1, 17)
-            gaps = np.diff(np.interp(places, np.arange(len(values)), values))
-            spread[j] = 6 * np.sort(gaps)[4]
-            if len(values) <= 0.9 * max(len(x), weights.sum()):
-                step[j] = np.sort(np.diff(values))[(len(values) - 1) // 4]
-    mean, residuals = _moments(x, weights, centre, np)
-    return Summary(total_weight, centre, _fill_constant(spread, np), step, mean, residuals)
+    """Summarise rows in float64. Scales use distinct values, so weights act as repeats do."""
+    (centre, spread, step, mean), residuals = np.empty((4, x.shape[1])), np.empty(x.shape[::-1])
+    size, share = max(_CELLS_IN_CACHE // len(x), 16), weights / weights.sum()
+
+    def some_columns(start: int) -> None:
+        at = slice(start, start + size)
+        columns = residuals[at]
+        columns[:] = x[:, at].T
+        ordered = columns.astype(np.float32 if x.dtype == np.float32 else np.float64)
+        ordered.sort()
+        has_nan = np.isnan(ordered[:, -1]).any()
+        centre[at], spread[at], step[at] = _scales(ordered, max(len(x), weights.sum()))
+        if has_nan:
+            mean[at], columns.T[:] = _moments(columns.T, weights, centre[at], np)
+        else:  # The same, in place.
+            columns -= centre[at, None]
+            columns -= (shift := columns @ share)[:, None]
+            columns *= np.sqrt(share)
+            mean[at] = centre[at] + shift
+
+    starts = range(0, x.shape[1], size)
+    with ThreadPoolExecutor(min(len(starts), os.cpu_count() or 1)) as pool:
+        list((pool.map if len(starts) > 1 else map)(some_columns, starts))
+    return Summary(total_weight, centre, _fill_constant(spread, np), step, mean, residuals.T)
+
+
+def _scales(values: np.ndarray, n_rows: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The centre, spread and step of each sorted row, which is overwritten."""
+    is_new, each = values[:, 1:] > values[:, :-1], np.arange(len(values))
+    last, step = np.full(len(values), is_new.shape[1]), np.zeros(len(values))
+    if len(tied := np.flatnonzero(~is_new.all(axis=1))):  # Move the distinct values to the front.
+        last[tied] = is_new[tied].sum(axis=1)
+        values[tied, 1:] = np.sort(np.where(is_new[tied], values[tied, 1:], np.inf))
+    places = last[:, None] * np.linspace(0, 1, 17)
+    below, above = (values[each[:, None], f(places).astype(int)] for f in (np.floor, np.ceil))
+    quantiles = below + np.subtract(above, below, dtype=np.float64) * (places % 1)
+    spread = 6 * np.sort(np.diff(quantiles))[:, 4]
+    if len(rounded := np.flatnonzero((last > 0) & (last + 1 <= 0.9 * n_rows))):
+        with np.errstate(invalid="ignore"):
+            gaps = np.sort(np.diff(values[rounded, : last[rounded].max() + 1].astype(np.float64)))
+        step[rounded] = gaps[each[: len(rounded)], last[rounded] // 4]
+    return values[each, last // 2], spread, step
 
 
 def summarise_traced(x: Float[Array, "row column"], weights: Float[Array, " row"]) -> Summary:

@@ -1,20 +1,40 @@
 """The data laid out in cache-sized blocks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
 from jaxem.core.module import Module
 from jaxem.core.precision import wide
+from jaxem.engine.sequences import in_lanes, lane_shape, places
 from jaxem.engine.threads import parallel_map
 
 _MOST_COLUMNS_ROWS_LAST = 32
+
+
+class Layout(NamedTuple):
+    """The rows in a block, and the lanes that they form if they are sequences."""
+
+    size: int
+    lanes: int = 1
+
+    def places(self, data: Dataset) -> Any:
+        """An index that finds the data's rows among those of its blocks."""
+        if data.lengths is None:
+            return slice(len(data))
+        return places(data, self.size // self.lanes)
+
+    def n_blocks(self, data: Dataset) -> int:
+        """How many blocks the data fills."""
+        if data.lengths is None:
+            return -(-len(data) // self.size)
+        return -(-(len(data.edges(self.size // self.lanes)) - 1) // self.lanes)
 
 
 class Blocks(Module):
@@ -34,6 +54,8 @@ class Blocks(Module):
         index: Int[Array, "block row"] | None,
         labels: Int[Array, "block row"] | None,
         missing: int,
+        is_first: Bool[Array, "block row"] | None = None,
+        lanes: int = 1,
     ) -> None:
         self.x = x
         self.origin = origin
@@ -43,6 +65,8 @@ class Blocks(Module):
         self.index = index
         self.labels = labels
         self.missing = missing
+        self.is_first = is_first
+        self.lanes = lanes
 
     @property
     def size(self) -> int:
@@ -70,7 +94,9 @@ class Blocks(Module):
         if index is None:
             index = jnp.minimum(i * self.size + places, self.n_rows - 1).astype(jnp.int32)
         x = x.T if _rows_last(len(self.origin)) else x
-        return Batch(x, self.origin, weights, index, labels, self.missing)
+        return Batch(
+            x, self.origin, weights, index, labels, self.missing, block(self.is_first), self.lanes
+        )
 
     def per_row(self, values: np.ndarray, dtype: Any, padding: Any = None) -> np.ndarray:
         """One value per row, in blocks. The padding repeats the last value by default."""
@@ -79,6 +105,14 @@ class Blocks(Module):
         flat[: len(values)] = values
         flat[len(values) :] = values[-1] if padding is None else padding
         return out
+
+
+def layout_for(width: int, data: Dataset) -> Layout:
+    """The blocks for a pass that holds `width` numbers per row."""
+    if data.lengths is None:
+        return Layout(block_size(width, len(data)))
+    lanes, steps = lane_shape(data.lengths, width)
+    return Layout(lanes * steps, lanes)
 
 
 def block_size(width: int, n_rows: int) -> int:
@@ -95,16 +129,20 @@ def block_size(width: int, n_rows: int) -> int:
     return min(most, _round_up(max(-(-n_rows // n_blocks), 8), steps=4))
 
 
-def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = None) -> Blocks:
+def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None = None) -> Blocks:
     """Centre, cast and lay out validated data, in one copy that JAX then shares.
 
     There is room for one of a few block counts, so that similar row counts share a program.
     """
+    size, is_first = layout.size, None
+    if data.lengths is not None:
+        data, is_first = in_lanes(data, size // layout.lanes)
     n_rows, n_columns = data.x.shape
     n_used = -(-n_rows // size)
     shape = (n_columns, size) if _rows_last(n_columns) else (size, n_columns)
     dtype = min(data.dtype, wide())
-    x = _aligned((capacity or _round_up(n_used, steps=1), *shape), dtype)
+    capacity = capacity if capacity and capacity >= n_used else _round_up(n_used, steps=1)
+    x = _aligned((capacity, *shape), dtype)
     by_row = x.swapaxes(1, 2) if _rows_last(n_columns) else x
     # Subtract in the wider of the two precisions, from an origin that both can hold.
     exact = np.result_type(data.x.dtype, dtype)
@@ -129,6 +167,8 @@ def pack(data: Dataset, origin: np.ndarray, size: int, capacity: int | None = No
         weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
         index=None if data.index is None else blocks.per_row(data.index, np.int32),
         labels=None if data.labels is None else blocks.per_row(data.labels, np.int32),
+        is_first=None if is_first is None else blocks.per_row(is_first, bool, padding=True),
+        lanes=layout.lanes,
     )
     return to_device(blocks)
 
@@ -144,8 +184,9 @@ def to_device(tree: Any) -> Any:
 
 
 def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blocks:
-    """Lay out a batch from within a traced function."""
+    """Lay out a batch from within a traced function. Sequences take one block."""
     n_rows, n_columns = batch.centred.shape
+    size = size if batch.is_first is None else n_rows
 
     def split(values: Any, mode: str = "edge") -> Any:
         if values is None:
@@ -158,7 +199,8 @@ def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blo
     x = x.swapaxes(1, 2) if _rows_last(n_columns) else x
     weights, labels = split(batch.weights, "constant"), split(batch.labels)
     total = batch.weights.astype(wide()).sum()
-    return Blocks(x, origin.astype(wide()), n_rows, total, weights, None, labels, batch.missing)
+    rest = (labels, batch.missing, split(batch.is_first), batch.lanes)
+    return Blocks(x, origin.astype(wide()), n_rows, total, weights, None, *rest)
 
 
 def _rows_last(n_columns: int) -> bool:

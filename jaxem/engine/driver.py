@@ -10,7 +10,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.precision import wide
 from jaxem.engine import iteration
-from jaxem.engine.blocks import Blocks, block_size, pack, to_device
+from jaxem.engine.blocks import Blocks, layout_for, pack, to_device
 from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
 from jaxem.engine.monitor import Monitor
@@ -85,12 +85,12 @@ class Driver:
         self.width = model.width(example.params, data.n_columns)
         self.cost = pass_cost(self.width, data)
         self.origin = origin_for(model, whole)
-        self.size = block_size(self.width, len(data))
+        self.layout = layout_for(self.width, data)
         self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
         self._fresh: State | None = None
         self.source: Blocks | HostPasses
         if self.in_one_program:
-            self.source = pack(data, self.origin, self.size)
+            self.source = pack(data, self.origin, self.layout)
             if example.labels is not None and data.labels is None:
                 # One program then serves both to turn labels into a start and to go on from it.
                 self.source = self._labelled(np.full(len(data), -1))
@@ -179,11 +179,14 @@ class Driver:
     def _from_host(self, data: Dataset, keep: bool) -> HostPasses:
         rows = _ONE_DISPATCH / self.cost * len(data)
         rows = rows if keep else min(rows, 2**21 / data.n_columns)
-        return HostPasses(data, self.origin, self.size, 1 + int(rows / self.size), keep)
+        return HostPasses(data, self.origin, self.layout, 1 + int(rows / self.layout.size), keep)
 
     def _labelled(self, labels: np.ndarray) -> Blocks | HostPasses:
+        data = dataclasses.replace(self.data, labels=labels)
         if isinstance(self.source, HostPasses):
-            return self._from_host(dataclasses.replace(self.data, labels=labels), keep=False)
+            return self._from_host(data, keep=False)
+        if data.lengths is not None:
+            return pack(data, self.origin, self.layout)
         return self.source.replace(labels=to_device(self.source.per_row(labels, np.int32)))
 
     def _as_float(self, value: Any) -> np.ndarray:

@@ -196,6 +196,7 @@ def _total(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:
     """The reduction, with a reverse pass that redoes each block's work and stores none of it."""
     index = jnp.arange(len(blocks.x) * blocks.size, dtype=jnp.int32).reshape(len(blocks.x), -1)
     rows = {"x": blocks.x, "weights": blocks.weights, "labels": blocks.labels}
+    rows["is_first"] = blocks.is_first
     rows["index"] = jnp.minimum(index, blocks.n_rows - 1)
     rows = jax.tree.map(lambda a: a[:, None], rows)
 

@@ -14,6 +14,7 @@ from jaxem.core.batch import Batch, as_batch
 from jaxem.core.convert import aligned
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.precision import cast_floats, keeps_precision, wide
+from jaxem.core.sequences import join
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.blocks import Blocks, block_size, pack_traced
 from jaxem.engine.implicit import possible_rows, respond
@@ -104,6 +105,7 @@ def run(
     *,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
     tol: Any = None,
     max_iter: int = 1000,
     algorithm: str = "auto",
@@ -123,6 +125,7 @@ def run(
         data: Rows by columns, or one column.
         weights: How many times each row counts.
         labels: Known components, with -1 for unknown.
+        lengths: As in `fit`. They are static.
         tol: As in `fit`. It may be traced.
         max_iter: The most iterations. It is static, since it sets the length of the history.
         algorithm: As in `fit`.
@@ -130,8 +133,9 @@ def run(
     """
     check_model_type(model)
     settings = make_settings(model, tol, max_iter, algorithm)
+    data, lengths = join(model, data, lengths)
     data = aligned(model, data)[0]
-    batch = as_batch(data, weights, labels)
+    batch = as_batch(data, weights, labels, lengths)
     if missing:
         batch = batch.replace(missing=batch.centred.shape[1])
     # The batch overwrites a row of weight 0, but the derivative by that weight needs the row.

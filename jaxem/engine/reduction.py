@@ -13,9 +13,9 @@ from jax import lax
 from jaxem.core.data import Dataset
 from jaxem.core.model import Largest
 from jaxem.core.precision import wide
-from jaxem.engine.blocks import Blocks, block_size, pack, to_device
+from jaxem.engine.blocks import Blocks, Layout, layout_for, pack, to_device
 from jaxem.engine.hoist import hoist
-from jaxem.engine.threads import n_workers, parallel_map
+from jaxem.engine.threads import n_workers, parallel_map, stream_map
 
 Term = Callable[..., Any]
 """A function of some arguments and, last, a batch."""
@@ -143,34 +143,34 @@ class HostPasses:
     """
 
     def __init__(
-        self, data: Dataset, origin: np.ndarray, size: int, most_blocks: int, keep: bool
+        self, data: Dataset, origin: np.ndarray, layout: Layout, most_blocks: int, keep: bool
     ) -> None:
         self.total_weight = jax.device_put(np.array(data.total_weight, wide()))
-        n_blocks, workers = -(-len(data) // size), n_workers()
+        n_blocks, workers = layout.n_blocks(data), n_workers()
         n_pieces = min(n_blocks, workers * -(-n_blocks // (workers * most_blocks)))
         edges = np.arange(n_pieces + 1) * n_blocks // n_pieces
         pieces = list(itertools.pairwise(edges.tolist()))
         self.rounds = [pieces[i : i + workers] for i in range(0, n_pieces, workers)]
-        self._layout = (data, origin, size, int(np.diff(edges).max()))
-        self._kept = jax.device_put(pack(data, origin, size)) if keep else None
+        self.data, self.origin, self.layout = data, origin, layout
+        self.capacity = int(np.diff(edges).max())
+        self._kept = jax.device_put(pack(data, origin, layout)) if keep else None
 
     def total(self, term: Term, *args: Any) -> Any:
         reduce = compiled(reduce_blocks, term)
 
-        def one(piece: tuple[int, int]) -> Any:
-            return jax.block_until_ready(reduce(args, *self._blocks(*piece)))
+        def of_kept(piece: tuple[int, int]) -> Any:
+            return jax.block_until_ready(reduce(args, self._kept, *piece))
 
-        parts: list[Any] = []
-        for pieces in self.rounds:
-            parts += parallel_map(one, pieces)
-            parts = [functools.reduce(compiled(merge, brief=True), parts)]
-        return parts[0]
+        def of_rows(rows: Dataset) -> Any:
+            blocks = pack(rows, self.origin, self.layout, self.capacity)
+            return jax.block_until_ready(reduce(args, blocks, 0, self.layout.n_blocks(rows)))
 
-    def _blocks(self, start: int, stop: int) -> tuple[Blocks, int, int]:
-        if self._kept is not None:
-            return self._kept, start, stop
-        data, origin, size, capacity = self._layout
-        return pack(data.window(start * size, stop * size), origin, size, capacity), 0, stop - start
+        if self._kept is None:
+            pieces = self.data.pieces(self.capacity * self.layout.size)
+            parts = stream_map(of_rows, pieces, n_workers())
+        else:
+            parts = (part for pieces in self.rounds for part in parallel_map(of_kept, pieces))
+        return functools.reduce(compiled(merge, brief=True), parts)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return compiled(function, brief=True)(*args)
@@ -183,26 +183,26 @@ class HostPasses:
 
 def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, width: int) -> Any:
     """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays."""
-    size = block_size(width, len(data))
-    n_blocks = -(-len(data) // size)
+    layout = layout_for(width, data)
+    n_blocks = layout.n_blocks(data)
     capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 32
-    step = capacity * size
-    results: dict[int, np.ndarray] = {}
-    args = to_device(args) if step < len(data) else args
+    args = to_device(args) if n_blocks > capacity else args
 
-    def piece(start: int) -> Any:
-        rows = data if step >= len(data) else data.window(start, start + step)
-        out = compiled(_map_blocks, term)(args, pack(rows, origin, size, capacity))
-        parts, layout = jax.tree.flatten(out)
-        for i, part in enumerate(map(np.asarray, parts)):
-            shape = part.shape[2:]
-            if i not in results:
-                results.setdefault(i, np.empty((len(data), *shape), part.dtype))
-            results[i][start : start + step] = part.reshape(-1, *shape)[: len(rows)]
-        return layout
+    def of_rows(rows: Dataset) -> Any:
+        out = compiled(_map_blocks, term)(args, pack(rows, origin, layout, capacity))
+        places = layout.places(rows)
+        return jax.tree.map(lambda a: np.asarray(a).reshape(-1, *a.shape[2:])[places], out)
 
-    layout = parallel_map(piece, range(0, len(data), step))[0]
-    return layout.unflatten([results[i] for i in range(len(results))])
+    if n_blocks <= capacity:
+        return jax.tree.map(np.array, of_rows(data))
+    results, start = None, 0
+    for part in stream_map(of_rows, data.pieces(capacity * layout.size), n_workers()):
+        if start == 0:
+            results = jax.tree.map(lambda a: np.empty((len(data), *a.shape[1:]), a.dtype), part)
+        for whole, values in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+            whole[start : start + len(values)] = values
+        start += len(values)
+    return results
 
 
 def _map_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:

@@ -5,8 +5,8 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -55,6 +55,33 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         if not helper.cancel():
             helper.result()
     return results
+
+
+def stream_map(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`function` of each item, in order, with only a few items alive at a time.
+
+    The caller's own thread reads the next items while the workers compute.
+    """
+    if getattr(_local, "is_worker", False):
+        yield from map(function, items)
+        return
+
+    def work(item: T) -> R:
+        _local.is_worker = True
+        with allow_float64():
+            return function(item)
+
+    running: collections.deque[Future[R]] = collections.deque()
+    try:
+        for item in items:
+            running.append(_pool().submit(work, item))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
 
 
 def _next(waiting: collections.deque[T]) -> T | None:

@@ -13,6 +13,7 @@ from jaxem.core.convert import Names, check_unambiguous
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.core.names import pick
+from jaxem.core.sequences import join
 from jaxem.engine.reduction import Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.portable import Portable
@@ -44,25 +45,58 @@ class Density(Portable):
         """The number of columns."""
         return len(self.origin)
 
-    def log_prob(self, data: Any) -> np.ndarray:
+    def log_prob(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """The log density of each row."""
-        return self._rows(_log_prob, self._read(data))
+        return self._rows(_log_prob, self._read(data, lengths))
 
-    def predict(self, data: Any) -> np.ndarray:
+    def predict(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """The mode of each row's latent variable, which in a mixture is its component."""
-        return self._possible(*self._rows(modes, self._read(data)))
+        return self._possible(*self._rows(modes, self._read(data, lengths)))
 
-    def posterior(self, data: Any) -> Any:
+    def posterior(self, data: Any, *, lengths: Any = None) -> Any:
         """N×K probabilities for a discrete latent variable, and otherwise the `Posterior`."""
-        return self._possible(*self._rows(_posterior, self._read(data)))
+        return self._possible(*self._rows(_posterior, self._read(data, lengths)))
 
-    def transform(self, data: Any) -> np.ndarray:
+    def transform(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """Each row in the model's own coordinates."""
-        return self._rows(_transform, self._read(data))
+        return self._rows(_transform, self._read(data, lengths))
 
-    def impute(self, data: Any, *, return_variance: bool = False) -> Any:
+    def inverse_transform(self, z: Any) -> np.ndarray:
+        """The rows that points in the model's own coordinates stand for."""
+        points = read(z)
+        if cell := points.missing and points.locate(np.isnan):
+            raise ValueError(f"{cell[0]} is NaN in row {cell[1]}; give every coordinate")
+        with own_the_cores():
+            rows = self.model.inverse_transform(self.params, np.asarray(points.x, np.float64))
+        return np.array(rows, np.result_type(self.dtype, points.dtype))
+
+    def grid(self, size: Any = None, *, limits: Any = None) -> Any:
+        """A KDE's density on a regular grid of `size` points per axis, within `limits`."""
+        return self.model.grid(self.params, size, limits)
+
+    def filter(self, data: Any, *, lengths: Any = None) -> np.ndarray:
+        """N×K probabilities of each step's state, given its sequence up to that step."""
+        probs = self._rows(_filter, self._read(data, lengths))
+        return self._possible(probs, np.where(np.isnan(probs[:, 0]), -np.inf, 0))
+
+    def forecast(self, data: Any, steps: int = 1) -> list["Density"]:
+        """The distribution of each of the `steps` rows that follow one sequence.
+
+        Each is a mixture whose `params["weights"]` are the probabilities of the states.
+        """
+        steps = whole_number("steps", steps)
+        data, lengths = join(self.model, data, None)
+        if np.size(lengths) > 1:
+            raise ValueError(f"forecast takes one sequence, not {np.size(lengths)}")
+        with own_the_cores():
+            model, ahead = self.model.forecast(self.params, self.filter(data)[-1], steps)
+        kept = np.arange(self.n_columns)
+        return [self._derived(model, params, kept) for params in jax.device_get(ahead)]
+
+    def impute(self, data: Any, *, lengths: Any = None, return_variance: bool = False) -> Any:
         """The data with each NaN replaced by its conditional mean, and optionally the variances."""
-        rows = self._read(data)
+        data, lengths = join(self.model, data, lengths)
+        rows = self._read(data, lengths)
         mean, variance = self._rows(_impute, rows)
         is_missing = np.isnan(rows.x)
         filled = np.where(is_missing, mean, rows.x).astype(np.result_type(rows.x, self.dtype))
@@ -118,9 +152,10 @@ class Density(Portable):
             raise ValueError(f"name at least one column, and each only once; got {list(columns)}")
         return np.array(found)
 
-    def _read(self, data: Any) -> Dataset:
+    def _read(self, data: Any, lengths: Any = None) -> Dataset:
+        data, lengths = join(self.model, data, lengths)
         check_unambiguous(data, self.names)
-        rows = read(data, dtype=self.dtype, names=self.names)
+        rows = read(data, lengths=lengths, dtype=self.dtype, names=self.names)
         if rows.n_columns != self.n_columns:
             hint = "; a 1-D array is one column, so pass one row as [row]" * (np.ndim(data) == 1)
             raise ValueError(
@@ -162,6 +197,10 @@ def _posterior(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
 
 def _transform(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
     return model.transform(params, batch)
+
+
+def _filter(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
+    return model.filter(params, batch)
 
 
 def _impute(model: LatentVariableModel, params: Params, batch: Batch) -> Any:

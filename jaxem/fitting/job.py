@@ -17,7 +17,7 @@ from jaxem.engine.driver import Path, origin_for, pass_cost
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import RowSum, compiled
-from jaxem.engine.threads import own_the_cores
+from jaxem.engine.threads import own_the_cores, parallel_map
 from jaxem.engine.verdict import Settings, Status
 from jaxem.fitting import subsample
 from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest
@@ -53,8 +53,8 @@ class Job:
         peers: Sequence[LatentVariableModel] = (),
     ) -> None:
         self.model = model.adapt(data.summary)
-        self.data, self.settings, self.monitor = data, settings, monitor
-        self.rng = np.random.default_rng(seed)
+        self.settings, self.monitor, self.rng = settings, monitor, np.random.default_rng(seed)
+        self.whole, self.data = data, self.model.learning_rows(data, self.rng)
         self.wide = self.model.widened(peers) if len(peers) > 1 else None
         self.sample_size = None
         if model.searches_on_sample:
@@ -71,6 +71,10 @@ class Job:
 
     def search(self, n_init: int | None, effort: float = 1.0, rival: Fit | None = None) -> Fit:
         """Restart, and finish the best. An earlier fit of the same model takes part too."""
+        if (solved := self.model.solve(self.data, parallel_map)) is not None:
+            params, total = solved
+            record = Record(np.array([total]), {"log_likelihood": total, "log_confidence": 0.0})
+            return self._fit(self.model, params, None, record, [])
         known = [] if rival is None else [Start(rival.params)]
         if self.sample_size is not None:
             return self._search_on_samples(self.sample_size, n_init, effort, known)
@@ -105,8 +109,12 @@ class Job:
         start = Start(rough.params(path))
         final = self._contest(self.data, start)
         if self.model.n_components > 1:
-            chances = subsample.importance(self.data, *final.driver.rows(modes, path.state.params))
-            sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
+            if self.model.sequential:
+                fresh = subsample.uniform(self.data, size, self.rng)
+            else:
+                explained = final.driver.rows(modes, path.state.params)
+                chances = subsample.importance(self.data, *explained)
+                sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
             first = self.model.first_start(sample, self.rng)
             contest = self._explore(sample, first, n_init, effort, [start])
             paths = contest.finalists(n_steps=_STEPS_ON_SAMPLE)
@@ -147,7 +155,8 @@ class Job:
 
     def _unfitted(self, start: Start) -> Fit:
         """The `Fit` of a model with nothing to learn."""
-        data = dataclasses.replace(self.data, x=self.data.x.copy(), weights=self.data.counts.copy())
+        weights = None if self.data.weights is None else self.data.weights.copy()
+        data = dataclasses.replace(self.data, x=self.data.x.copy(), weights=weights)
         return self._fit(self.model, start.params, None, Deferred(evaluate, data), [])
 
     def _explain(self, contest: Contest, path: Path) -> Exception:
@@ -226,7 +235,9 @@ class Job:
         source: Any,
         flaws: list[str],
     ) -> Fit:
-        data = self.data
+        data = self.whole
+        if self.data is not data:
+            params = model.extended(params, self.data, data)
         return Fit(
             model=model,
             params=params,

@@ -22,7 +22,7 @@ from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Settings, Status
 from jaxem.fitting import batches, report
 from jaxem.fitting.density import SAFE_IN_FLOAT32, Density
-from jaxem.fitting.fit import DEFAULT_MAX_ITER, _check_labels, _read_init, prepare
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER, check_labels, prepare, read_init
 from jaxem.fitting.job import Job
 from jaxem.fitting.result import Fit, Record
 
@@ -159,12 +159,12 @@ class Online:
     def _begin(self, first: Dataset, monitor: Monitor) -> Stepwise:
         job = Job(self.model, first, start_settings(self.model), monitor, self._seed)
         if self._init is None:
-            start = _read_init(job, job.search(self._n_init))
+            start = read_init(job, job.search(self._n_init))
         else:
-            start = _read_init(job, self._init)
+            start = read_init(job, self._init)
             # A Newton step that nothing checks is safe only near the optimum.
             if start.labels is not None or climbs(job.model, start.params, whole_batch(first)):
-                start = _read_init(job, job.from_start(start))
+                start = read_init(job, job.from_start(start))
         run = Stepwise(job.model, start.params, origin_for(job.model, first), self._decay)
         run.step(first, self._whole or first.total_weight, monitor)
         return run
@@ -201,7 +201,7 @@ def read_like(form: Form | None, model: LatentVariableModel, data: Any, **option
             f"the fit has {form.n_columns} columns, but these rows have {rows.n_columns}{hint}"
         )
     model.validate(rows)
-    _check_labels("labels", rows.labels, rows, model)
+    check_labels("labels", rows.labels, rows, model)
     if rows.largest > SAFE_IN_FLOAT32:
         rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
     return rows

@@ -16,7 +16,7 @@ from jaxem.engine.monitor import Monitor
 from jaxem.engine.online import DEFAULT_DECAY, Stepwise, check_stepwise
 from jaxem.engine.verdict import Status
 from jaxem.fitting import batches, report, subsample
-from jaxem.fitting.fit import _read_init, prepare
+from jaxem.fitting.inputs import prepare, read_init
 from jaxem.fitting.job import Job
 from jaxem.fitting.online import Form, check_for_fit, flaws_of, read_like, score, start_settings
 from jaxem.fitting.result import Fit
@@ -90,13 +90,13 @@ class OnlineJob:
         job = Job(self.model, sample, start_settings(self.model), self.monitor, self.rng)
         job.model = self.model.adapt(data.summary)
         if self.init is not None:
-            found = job.from_start(_read_init(job, self.init))
+            found = job.from_start(read_init(job, self.init))
         else:
             # A search spends less the more rows it has, but these stand for many more.
             is_part = job.sample_size is not None and worth < whole / 16
             effort = (len(sample) / (2 * (job.sample_size or 1))) ** 2 / 4 if is_part else 1
             found = job.search(self.n_init, max(effort, 1))
-        start = _read_init(job, found)
+        start = read_init(job, found)
         run = Stepwise(job.model, start.params, origin_for(job.model, data), DEFAULT_DECAY)
         run.step(sample, whole, self.monitor, worth)
         return run

@@ -13,7 +13,7 @@ def sample_size(n_components: int, data: Dataset) -> int | None:
 
 def uniform(data: Dataset, size: int, rng: np.random.Generator) -> Dataset:
     """Rows drawn with equal chances, and weighted up to stand for all."""
-    rows = np.sort(rng.choice(len(data), size, replace=False))
+    rows = data.sample_rows(size, rng)
     weights = np.ones(size) if data.weights is None else data.weights[rows]
     return data.take(rows, weights * (len(data) / size))
 

@@ -8,7 +8,7 @@ from jaxem.core.arguments import number, one_of
 from jaxem.core.data import read
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.prior import Prior
-from jaxem.fitting.fit import DEFAULT_MAX_ITER
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.fitting.result import Fit
 from jaxem.models.bayesian import BayesianGMM
 from jaxem.sklearn import layout

@@ -9,7 +9,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from jaxem.core.arguments import number, one_of, whole_number
 from jaxem.core.data import read
 from jaxem.fitting.density import Density
-from jaxem.fitting.fit import DEFAULT_MAX_ITER
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.fitting.result import Fit
 from jaxem.models import kmeans
 from jaxem.models.seeding import SEEDINGS

@@ -10,7 +10,7 @@ from jaxem.core.constraints import check, simplex
 from jaxem.core.model import Params
 from jaxem.families.covariance import ALIASES
 from jaxem.fitting.density import Density
-from jaxem.fitting.fit import DEFAULT_MAX_ITER
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.fitting.result import Fit
 from jaxem.models.gmm import GMM
 from jaxem.sklearn import layout

@@ -13,7 +13,7 @@ from jaxem.core.model import LatentVariableModel
 from jaxem.core.precision import allow_float64
 from jaxem.engine.loop import check_model_type
 from jaxem.engine.verdict import Status
-from jaxem.fitting.fit import DEFAULT_MAX_ITER
+from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.sklearn.base import Adapter, read_n_init, read_seed, read_weights
 
 

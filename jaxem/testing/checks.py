@@ -17,7 +17,8 @@ from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.engine.reduction import jit, merge
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, MonotonicityError
-from jaxem.fitting.fit import fit, prepare
+from jaxem.fitting.fit import fit
+from jaxem.fitting.inputs import prepare
 from jaxem.fitting.result import Fit
 from jaxem.models.mixture import Mixture
 from jaxem.testing.probe import best_move
