@@ -86,7 +86,7 @@ class Column:
     def iqr(self) -> float:
         """The interquartile range, as NumPy and R give it for the repeated values."""
         ranks = np.array([0.25, 0.75]) * (self.n - 1)
-        ends = np.cumsum(self.counts)[:-1]
+        ends = np.cumsum(self.counts)[:-1].round(4)  # Scaled weights only nearly add to integers.
         below, above = (self.values[np.searchsorted(ends, ranks // 1 + i, "right")] for i in (0, 1))
         return float(np.ptp(below + ranks % 1 * (above - below)))
 

@@ -36,7 +36,7 @@ class KDE(LatentVariableModel):
 
     `params["bandwidth"]` is the kernel's standard deviation (one, or one per column), or for a
     full kernel H itself. The other parameters hold the kernels: "centres" and "weights", and where
-    they apply "widths" (adaptive factors), "bounds" and "own" (each row's kernel).
+    they apply "widths" (adaptive factors), "mirrors" (the bounds) and "own" (each row's kernel).
 
     Args:
         bandwidth: A fixed bandwidth in any of those three forms, or a rule of `jaxem.bandwidth`.
@@ -137,17 +137,24 @@ class KDE(LatentVariableModel):
         terms = kde_sum.log_kernels(_GAUSSIAN, params, images)
         return kde_sum.leave_out(terms, own.repeat(len(terms) // len(own))).reshape(len(own), -1)
 
-    def _mirrors(self, n_columns: int) -> list[tuple[int, int]]:
-        """The column and the side of each finite bound."""
-        is_closed = np.resize(self._is_closed, (n_columns, 2))
-        return [(column, side) for column, side in np.argwhere(is_closed).tolist()]
+    def _closed(self, n_columns: int) -> np.ndarray:
+        """Whether each column has a bound below, and whether above."""
+        return np.resize(self._is_closed, (n_columns, 2))
+
+    def _bounded(self, params: Params) -> Params:
+        """θ with its "bounds". θ itself must be finite, so its "mirrors" are 0 at an open end."""
+        if self.bounds is None:
+            return params
+        open_ends = np.where(self._closed(len(params["mirrors"])), 0, [[-np.inf, np.inf]])
+        return params | {"bounds": params["mirrors"] + open_ends}
 
     def _with_images(self, params: Params, batch: Batch) -> Batch:
         """Each row followed by its reflection in each bound. Farther images hardly move H."""
         if self.bounds is None:
             return batch
-        x, bounds = jnp.asarray(batch.centred), batch.shift(params["bounds"].T)
-        images = [x.at[:, j].set(2 * bounds[i, j] - x[:, j]) for j, i in self._mirrors(x.shape[1])]
+        x, bounds = jnp.asarray(batch.centred), batch.shift(params["mirrors"].T)
+        closed = np.argwhere(self._closed(x.shape[1]))
+        images = [x.at[:, j].set(2 * bounds[side, j] - x[:, j]) for j, side in closed]
         return batch.replace(centred=jnp.stack([x, *images], axis=1).reshape(-1, x.shape[1]))
 
     def _floored(self, params: Params, value: Array) -> Params:
@@ -217,11 +224,13 @@ class KDE(LatentVariableModel):
         params = kde_rows.place_kernels(data, learning)
         params["bandwidth"] = np.array(self._first_bandwidth(data, len(params["weights"])))
         if self.bounds is not None:
-            params["bounds"] = ranges_for("bounds", self.bounds, data)
-            self._check_images(params)
+            bounds = ranges_for("bounds", self.bounds, data)
+            params["mirrors"] = np.where(np.isinf(bounds), 0, bounds)
+        kde_sum.check_images(KERNELS[self.kernel], self._bounded(params))
         if self.adaptive:
-            params["widths"] = kde_sum.adaptive_widths(self.kernel, params, self.adaptive)
-            self._check_images(params)
+            pilot = self._bounded(params)
+            params["widths"] = kde_sum.adaptive_widths(self.kernel, pilot, self.adaptive)
+            kde_sum.check_images(KERNELS[self.kernel], self._bounded(params))
         return params
 
     def _first_bandwidth(self, data: Dataset, n_kernels: int) -> Any:
@@ -239,16 +248,6 @@ class KDE(LatentVariableModel):
         # A rule's matrix has the data's correlations, and is no thinner than the floor.
         scaled = summary.residuals * (h / np.sqrt(summary.variance))
         return np.asarray(self._floored({}, jnp.asarray(scaled.T @ scaled))["bandwidth"])
-
-    def _check_images(self, params: Params) -> None:
-        if self.bounds is None:
-            return
-        if (n := kde_sum.count_images(KERNELS[self.kernel], params)) > kde_sum.MOST_IMAGES:
-            raise ValueError(
-                f"these bounds reflect each kernel {n:.3g} times, and the limit is "
-                f"{kde_sum.MOST_IMAGES:,}; narrow the bandwidth, bound fewer columns, or use the "
-                "Gaussian kernel without a full covariance"
-            )
 
     # What the engine and the fit ask
 
@@ -279,8 +278,8 @@ class KDE(LatentVariableModel):
         """One number for each kernel, and in learning for each of its reflections."""
         if self.bandwidth is not None:
             return len(params["weights"])
-        each = (1 + len(self._mirrors(n_columns))) * (n_columns if self.covariance == "full" else 1)
-        return len(params["weights"]) * each
+        n_sources = len(params["weights"]) * (1 + int(self._closed(n_columns).sum()))
+        return n_sources * (n_columns if self.covariance == "full" else 1)
 
     def rounding(self, params: Params, batch: Batch) -> Any:
         """Whitening rows before subtracting them loses digits far from the centre."""
@@ -293,17 +292,17 @@ class KDE(LatentVariableModel):
 
     def log_prob(self, params: Params, batch: Batch) -> Float[Array, " row"]:
         """The log of the sum over every kernel, exact however far the row is from the data."""
-        return kde_sum.log_density(KERNELS[self.kernel], params, batch)
+        return kde_sum.log_density(KERNELS[self.kernel], self._bounded(params), batch)
 
     def scores(self, params: Params, batch: Batch) -> dict[str, Float[Array, " row"]]:
         """The leave-one-out likelihood with this kernel's own shape and every reflection."""
         own = _own(params, batch)
-        terms = kde_sum.log_density(KERNELS[self.kernel], params, batch, own)
+        terms = kde_sum.log_density(KERNELS[self.kernel], self._bounded(params), batch, own)
         return {"log_likelihood": jnp.where((own < 0) | (batch.weights == 0), 0, terms)}
 
     def assign(self, params: Params, batch: Batch) -> Categorical:
         """Which kernel each new row came from. None is left out."""
-        return Categorical(kde_sum.log_terms(KERNELS[self.kernel], params, batch))
+        return Categorical(kde_sum.log_terms(KERNELS[self.kernel], self._bounded(params), batch))
 
     def grid(self, params: Params, size: Any = None, limits: Any = None) -> Grid:
         """The density on a regular grid in 1 to 3 dimensions, in time that is linear in N.
@@ -317,7 +316,7 @@ class KDE(LatentVariableModel):
             limits: (low, high) for all columns or for each. By default the kernels' whole range.
         """
         params = {name: np.asarray(value, np.float64) for name, value in params.items()}
-        return on_grid(KERNELS[self.kernel], params, size, limits)
+        return on_grid(KERNELS[self.kernel], self._bounded(params), size, limits)
 
     def sample(self, key: PRNGKeyArray, params: Params, n: int) -> Float[Array, "row column"]:
         """A random row of the data, plus the kernel's noise, folded inside any bounds."""
@@ -329,7 +328,7 @@ class KDE(LatentVariableModel):
         if "widths" in params:
             z *= jnp.asarray(params["widths"])[rows, None]
         x += z @ factorise(h)[0].T if self.covariance == "full" else z * jnp.reshape(h, (1, -1))
-        return x if self.bounds is None else fold(x, params["bounds"])
+        return x if self.bounds is None else fold(x, self._bounded(params)["bounds"])
 
     def marginal(self, params: Params, columns: np.ndarray) -> tuple["KDE", Params]:
         """The same kernels on fewer columns. Only the Gaussian keeps its shape there."""
@@ -338,11 +337,11 @@ class KDE(LatentVariableModel):
         h = np.asarray(params["bandwidth"])
         kept = {"bandwidth": np.asarray(h[np.ix_(*[columns] * h.ndim)])}
         kept["centres"] = params["centres"][:, columns]
+        bounds = None
         if self.bounds is not None:
-            kept["bounds"] = params["bounds"][columns]
-        return KDE(
-            kept["bandwidth"], adaptive=self.adaptive, bounds=kept.get("bounds")
-        ), params | kept
+            bounds = self._bounded(params)["bounds"][columns]
+            kept["mirrors"] = params["mirrors"][columns]
+        return KDE(kept["bandwidth"], adaptive=self.adaptive, bounds=bounds), params | kept
 
     def notes(self, data: Dataset) -> list[str]:
         """Whether EM ran on a sample."""

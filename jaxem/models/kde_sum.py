@@ -1,6 +1,7 @@
 """A KDE's exact density: the sum over every kernel."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -106,11 +107,17 @@ def reach(kernel: Kernel, params: Params, level: float = _NEGLIGIBLE) -> Any:
     return sd * widest * kernel.radius(d) * kernel.cutoff(level)
 
 
-def count_images(kernel: Kernel, params: Params) -> float:
-    """How many times the bounds multiply the work of a sum."""
-    counts = tiles(params["bounds"], reach(kernel, params), np)[1].astype(float)
-    with np.errstate(over="ignore"):
-        return counts.max() if _is_a_product(kernel, params) else counts.prod()
+def check_images(kernel: Kernel, params: Params) -> None:
+    """Refuse bounds that multiply the work of a sum beyond use."""
+    if "bounds" not in params:
+        return
+    counts = tiles(params["bounds"], reach(kernel, params), np)[1].tolist()
+    if (max(counts) if _is_a_product(kernel, params) else math.prod(counts)) > MOST_IMAGES:
+        raise ValueError(
+            f"these bounds reflect each kernel too often: the limit is {MOST_IMAGES:,} times; "
+            "narrow the bandwidth, bound fewer columns, or use the Gaussian kernel without a full "
+            "covariance"
+        )
 
 
 def adaptive_widths(name: str, params: Params, sensitivity: float) -> Float[np.ndarray, " kernel"]:
