@@ -1,4 +1,4 @@
-"""Exact KDE: building the estimate and scoring new rows."""
+"""KDE: building the estimate, then scoring new rows exactly or filling a grid."""
 
 import numpy as np
 
@@ -33,6 +33,44 @@ def kde(gpu):
     show(
         {
             name: {"warm": ms(warm), "cold": ms(cold), "objective": result.mean(dtype=float)}
+            for name, (cold, warm, result) in times.items()
+        }
+    )
+
+
+def kde_grid(gpu):
+    """From 10⁶ rows to a grid. The error is the largest at 64 points, as a share of the peak."""
+    for d, size, h in ((1, 1024, 0.06), (2, 256, 0.1)):
+        for dtype in (np.float32, np.float64):
+            print(f"KDE grid, 1,000,000 x {d}, {size} points per axis, {dtype.__name__} (ms)")
+            _race_to_grid(blobs(10**6, d, 4, dtype=dtype), size, h)
+
+
+def _race_to_grid(x, size, h):
+    def with_jaxem():
+        return jaxem.fit(jaxem.KDE(h), x).grid(size)
+
+    def with_kdepy():
+        from KDEpy import FFTKDE
+
+        points, density = FFTKDE(bw=h).fit(x).evaluate(size)
+        return points.reshape(len(points), -1), density
+
+    def error(points, density):
+        if isinstance(points, tuple):
+            points = np.stack(np.meshgrid(*points, indexing="ij"), axis=-1).reshape(
+                density.size, -1
+            )
+        chosen = np.random.default_rng(0).choice(
+            density.size, 64, p=density.ravel() / density.sum()
+        )
+        exact = np.exp(jaxem.fit(jaxem.KDE(h), x, dtype=float).log_prob(points[chosen]))
+        return np.abs(density.ravel()[chosen] - exact).max() / exact.max()
+
+    times = race(installed({"jaxem": with_jaxem, "KDEpy": with_kdepy}), repeats=9)
+    show(
+        {
+            name: {"warm": ms(warm), "cold": ms(cold), "error": error(*result)}
             for name, (cold, warm, result) in times.items()
         }
     )
