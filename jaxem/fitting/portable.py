@@ -18,6 +18,7 @@ class Portable:
     model: LatentVariableModel
     params: Params
     names: Names
+    origin: np.ndarray
 
     _SAVED_AS = "Density"
 
@@ -51,7 +52,8 @@ class Portable:
         return report.as_html(self._summary())
 
     def _summary(self) -> list[report.Block]:
-        return [repr(self.model), *report.parameters(self.model, self.params, self.names)]
+        shown = report.parameters(self.model, self.params, self.names, len(self.origin))
+        return [repr(self.model), *shown]
 
     def __getstate__(self) -> dict[str, Any]:
         return saving.fields_of(self)

@@ -14,6 +14,12 @@ _MOST_VALUES = 4
 _MOST_NAMED_VALUES = 12
 _WIDTH = 100
 
+# A shape cannot tell columns from components or factors when there are as many, so names do.
+_COLUMN_AXIS = {"components": -1} | dict.fromkeys(
+    ("mean", "loadings", "uniqueness", "noise_variance", "bandwidth"), 0
+)
+_BY_COMPONENT = ("to",)
+
 
 class Grid(NamedTuple):
     """A table of texts, with at most one row marked."""
@@ -117,27 +123,36 @@ def _escaped(text: str) -> str:
 # Parameters
 
 
-def parameters(model: LatentVariableModel, params: Params, names: Names) -> list[Block]:
-    """A table with a row for each component or each named column, and any other parameters."""
+def parameters(
+    model: LatentVariableModel, params: Params, names: Names, n_columns: int
+) -> list[Block]:
+    """A table with a row for each component, or else for each column, and any other parameters."""
     k = model.n_components
-    keys = names if k is None else [str(i) for i in range(k)]
+    keys = [str(key) for key in (range(k) if k else names or range(n_columns))]
     columns: dict[str, list[str]] = {}
     others: list[Block] = []
     for name, given in model.describe(params).items():
-        value, seen = np.asarray(given), seen_by(model, name, names)
-        is_listed = keys and value.shape[:1] == (len(keys),) and (k or seen is names)
-        if is_listed and (found := dict(_columns(name, value, seen if k else None))):
-            columns |= found
-        else:
-            text = np.array2string(value, threshold=20, formatter={"float_kind": "{:.5g}".format})
-            others.append(
-                Values(f"{name}: {text}".replace("\n", "\n  " + " " * len(name)).split("\n"))
-            )
-    if not (keys and columns):
+        value, found = np.asarray(given), {}
+        if k and value.shape[:1] == (k,):
+            seen = None if name in _BY_COMPONENT else seen_by(model, name, names)
+            found = dict(_columns(name, value, seen))
+        elif not k and name in _COLUMN_AXIS and value.ndim:
+            rows = np.moveaxis(value, _COLUMN_AXIS[name], 0)
+            found = dict(_columns(name, rows, None)) if len(rows) == n_columns > 1 else {}
+        columns |= found
+        others += [] if found else [_values(name, value)]
+    if not columns:
         return others
-    rows = list(zip(keys, *columns.values(), strict=False))
+    grid = Grid(["component" if k else "column", *columns], [*zip(keys, *columns.values(), strict=False)])
     more = [f"... and {len(keys) - _MOST_ROWS:,} more"] * (len(keys) > _MOST_ROWS)
-    return [Grid(["component" if k else "column", *columns], rows), *more, *others]
+    return [grid, *more, *others]
+
+
+def _values(name: str, value: np.ndarray) -> Values:
+    first, *rest = np.array2string(
+        value, threshold=20, formatter={"float_kind": "{:.5g}".format}
+    ).split("\n")
+    return Values([f"{name}: {first}", *(" " * (len(name) + 2) + line for line in rest)])
 
 
 def _columns(name: str, value: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:

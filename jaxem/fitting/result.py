@@ -129,7 +129,7 @@ class Fit(Density):
         return [
             heading if self.converged else report.Alert(heading),
             *([self._criteria()] if self._is_scored else []),
-            *report.parameters(self.model, self.params, self.names),
+            *report.parameters(self.model, self.params, self.names, self.n_columns),
             *(report.Alert(f"Degenerate: {flaw}.") for flaw in self.flaws),
             *(f"Note: {note}." for note in self.notes),
         ]

@@ -4,16 +4,19 @@ point the old name at the new class and add the new name."""
 from jaxem import families
 from jaxem.core import constraints
 from jaxem.families import numpyro, regression, von_mises_fisher
-from jaxem.models import bayesian, experts, gmm, kde, kmeans, mixture
+from jaxem.models import bayesian, experts, factor, gmm, kde, kmeans, mixture, pca
 
 BUILT_IN: dict[str, type] = {
     # Models
     "BayesianGMM": bayesian.BayesianGMM,
+    "FactorAnalysis": factor.FactorAnalysis,
     "GMM": gmm.GMM,
     "KDE": kde.KDE,
     "KMeans": kmeans.KMeans,
     "Mixture": mixture.Mixture,
     "MixtureOfExperts": experts.MixtureOfExperts,
+    "PCA": pca.PCA,
+    "PPCA": pca.PPCA,
     # Families
     "Bernoulli": families.Bernoulli,
     "Beta": families.Beta,
