@@ -152,7 +152,9 @@ def test_a_migration_brings_an_old_file_up_to_date(monkeypatch):
 
 
 EDITS = {
-    "newer jaxem.*'subprocess.Popen'": lambda f, _: f["model"].update({"class": "subprocess.Popen"}),
+    "newer jaxem.*'subprocess.Popen'": lambda f, _: f["model"].update(
+        {"class": "subprocess.Popen"}
+    ),
     "pass the same model": lambda f, _: f.update(model={"own": "this.s", "attributes": {}}),
     "not jaxem's, .'this'": lambda f, _: f["model"]["attributes"].update(m={"given": "this"}),
     "newer jaxem.*'colour'": lambda f, _: f.update(colour=1),

@@ -51,7 +51,10 @@ def test_both_forms_hold_the_same_words(path):
 def test_entries_stand_under_their_own_columns_and_labels():
     counts, experts, pca = loaded("counts"), loaded("experts"), loaded("pca")
     for found, expected in [
-        (cell(counts, "1", "categorical.probs[city=Oslo]"), counts.params["categorical.probs"][1, 0, 1]),
+        (
+            cell(counts, "1", "categorical.probs[city=Oslo]"),
+            counts.params["categorical.probs"][1, 0, 1],
+        ),
         (cell(counts, "0", "multinomial.probs[losses]"), counts.params["multinomial.probs"][0, 1]),
         (cell(experts, "1", "gate[a]"), experts.params["gate"][1, 1]),
         (cell(pca, "c", "components[1]"), pca.params["components"][1, 2]),
@@ -94,7 +97,9 @@ def test_users_text_stays_text():
 
 def test_a_selection_marks_its_best_and_lists_only_the_leaders():
     gmm = loaded("gmm")
-    table = Table(model=[f"m{i}" for i in range(30)], bic=list(range(30, 0, -1)), degenerate=[False] * 30)
+    table = Table(
+        model=[f"m{i}" for i in range(30)], bic=list(range(30, 0, -1)), degenerate=[False] * 30
+    )
     selection = jaxem.Selection(gmm, (*[None] * 29, gmm), table, "bic")
     assert re.search(r'bold"><th[^>]*>m29<', selection._repr_html_())
     assert "20 more" in str(selection) and "m19" not in str(selection)

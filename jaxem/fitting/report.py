@@ -1,13 +1,14 @@
 """Summaries, built once from lines and tables, and shown as text or as HTML."""
 
 import html
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxem.core.model import LatentVariableModel, Params
-from jaxem.core.names import Names, categories_of, seen_by
+from jaxem.core.names import Names, categories_of, has_names, seen_by
 
 _MOST_ROWS = 20
 _MOST_VALUES = 4
@@ -143,7 +144,9 @@ def parameters(
         others += [] if found else [_values(name, value)]
     if not columns:
         return others
-    grid = Grid(["component" if k else "column", *columns], [*zip(keys, *columns.values(), strict=False)])
+    grid = Grid(
+        ["component" if k else "column", *columns], [*zip(keys, *columns.values(), strict=False)]
+    )
     more = [f"... and {len(keys) - _MOST_ROWS:,} more"] * (len(keys) > _MOST_ROWS)
     return [grid, *more, *others]
 
@@ -156,27 +159,25 @@ def _values(name: str, value: np.ndarray) -> Values:
 
 
 def _columns(name: str, value: np.ndarray, names: Names) -> Iterator[tuple[str, list[str]]]:
-    """The table's columns for one parameter; none if it has too many axes."""
-    is_named = value.ndim > 1 and value.shape[1] == len(names or ()) > 0
-    is_named = is_named and all(isinstance(one, str) for one in names or ())
-    categories = categories_of(names)
-    labels: Any = names if is_named else range(value.shape[1] if value.ndim > 1 else 1)
-    if value.ndim == 3 and is_named and len(categories) == len(labels):
-        cells = [
-            (f"{column}={label}", j, code)
-            for j, column in enumerate(labels)
-            for code, label in enumerate(categories[column][: value.shape[2]])
-        ]
-        labels, across, codes = zip(*cells, strict=True)
-        value = value[:, across, codes]
-    if value.ndim > 2 or not value.size:
-        return
-    value = value.reshape(len(value), -1)
+    """The table's columns for one parameter: its first few entries in each row."""
+    is_named = value.shape[1:2] == (len(names or ()),) and has_names(names or ())
+    axes: list[Sequence[Any]] = [range(size) for size in value.shape[1:]]
+    places: Iterator[tuple[int, ...]] = itertools.product(*axes)
+    n_entries, categories = value[0].size, categories_of(names)
+    is_labelled = is_named and value.ndim == 3 and len(categories) == len(axes[0])
+    if names and is_labelled:
+        places = (at for at in places if at[1] < len(categories[names[at[0]]]))
+        n_entries = sum(min(len(labels), len(axes[1])) for labels in categories.values())
     most = _MOST_NAMED_VALUES if is_named else _MOST_VALUES
-    for label, column in zip(labels[:most], value.T, strict=False):
-        yield f"{name}[{label}]" if is_named or len(labels) > 1 else name, _cells(column)
-    if len(labels) > most:
-        yield f"(+{len(labels) - most} {name})", ["..."] * min(len(value), _MOST_ROWS)
+    for at in itertools.islice(places, most):
+        keys: list[Any] = [i for i, axis in zip(at, axes, strict=True) if len(axis) > 1]
+        if names and is_named:
+            column = names[at[0]]
+            keys = [column, *keys[len(names) > 1 :]]
+            keys = [f"{column}={categories[column][at[1]]}"] if is_labelled else keys
+        yield f"{name}[{', '.join(map(str, keys))}]" if keys else name, _cells(value[:, *at])
+    if n_entries > most:
+        yield f"(+{n_entries - most} {name})", ["..."] * min(len(value), _MOST_ROWS)
 
 
 def _cells(values: np.ndarray) -> list[str]:
@@ -184,5 +185,5 @@ def _cells(values: np.ndarray) -> list[str]:
     values = np.asarray(values[:_MOST_ROWS], float)
     finite = values[np.isfinite(values)]
     gap, size = (np.ptp(finite), np.abs(finite).max()) if finite.size else (0, 0)
-    digits = 4 + (int(np.log10(size / gap)) if 0 < 1e-11 * size < gap < size else 0)
+    digits = 4 + (int(np.log10(size / gap)) - 1 if 0 < 1e-11 * size < gap < size / 10 else 0)
     return [f"{value:.{digits}g}" for value in values]

@@ -3,18 +3,32 @@ point the old name at the new class and add the new name."""
 
 from jaxem import families
 from jaxem.core import constraints
-from jaxem.families import numpyro, regression, von_mises_fisher
-from jaxem.models import bayesian, experts, factor, gmm, kde, kmeans, mixture, pca
+from jaxem.families import low_rank, numpyro, regression, von_mises_fisher
+from jaxem.models import (
+    analysers,
+    bayesian,
+    experts,
+    factor,
+    gmm,
+    hmm,
+    kde,
+    kmeans,
+    mixture,
+    nested,
+    pca,
+)
 
 BUILT_IN: dict[str, type] = {
     # Models
     "BayesianGMM": bayesian.BayesianGMM,
     "FactorAnalysis": factor.FactorAnalysis,
     "GMM": gmm.GMM,
+    "HMM": hmm.HMM,
     "KDE": kde.KDE,
     "KMeans": kmeans.KMeans,
     "Mixture": mixture.Mixture,
     "MixtureOfExperts": experts.MixtureOfExperts,
+    "MixtureOfFactorAnalysers": analysers.MixtureOfFactorAnalysers,
     "PCA": pca.PCA,
     "PPCA": pca.PPCA,
     # Families
@@ -41,6 +55,8 @@ BUILT_IN: dict[str, type] = {
     "VonMisesFisher": families.VonMisesFisher,
     # Their parts
     "Centroid": kmeans.Centroid,
+    "LowRankGaussian": low_rank.LowRankGaussian,
+    "Nested": nested.Nested,
     "NumPyroFamily": numpyro.NumPyroFamily,
     "Prior": families.Prior,
     "_Beside": experts._Beside,
