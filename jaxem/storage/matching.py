@@ -69,7 +69,7 @@ def _by_name(value: Any, place: Place) -> Node:
 def _differences(place: Place, saved: Node, given: Node, adapted: Node) -> Iterator[str]:
     if saved == given:
         return
-    (form, ours), (other, theirs), (_, after) = map(_opened, (saved, given, adapted))
+    (form, ours), (other, theirs), (later, after) = map(_opened, (saved, given, adapted))
     if form is not None and form == other:
         for key in {**theirs, **ours}:
             # Adapting may or may not flip a private switch, depending on the data.
@@ -78,7 +78,7 @@ def _differences(place: Place, saved: Node, given: Node, adapted: Node) -> Itera
             ):
                 parts = (tree.get(key) for tree in (ours, theirs, after))
                 yield from _differences((*place, key), *parts)
-    elif given == adapted and _plain(saved) != _plain(given):
+    elif (given == adapted if other is None else other == later) and _plain(saved) != _plain(given):
         yield f"{path_of(place)} is {_shown(saved)} in the file, but {_shown(given)} here"
 
 
