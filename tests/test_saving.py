@@ -93,6 +93,7 @@ def test_saving_pickling_and_copying_change_nothing(path, tmp_path):
         assert categories_of(same.model.fitted_names) == fit.categories
 
 
+@pytest.mark.slow
 def test_results_are_identical_in_a_new_process(tmp_path):
     fit = jaxem.fit(jaxem.GMM(2), X, init=GROUP)
     fit.save(tmp_path / "fit")

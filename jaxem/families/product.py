@@ -142,11 +142,11 @@ class Product(Composite):
         # A regression only conditions on its covariates, so another part may model them.
         pairs = zip(self._parts, self._columns, strict=True)
         times = Counter(j for p, c in pairs for j in (c[-1:] if isinstance(p, Regression) else c))
-        if twice := sorted(j for j in times if times[j] > 1):
-            twice = [data.names[j] for j in twice] if data.names else twice
+        names = data.names or range(data.n_columns)
+        if twice := [names[j] for j in sorted(times) if times[j] > 1]:
             raise ValueError(f"columns {twice} are in more than one part; give each to only one")
-        if left := sorted(set(range(data.n_columns)).difference(*self._columns)):
-            left = [data.names[j] for j in left] if data.names else left
+        unused = set(range(data.n_columns)).difference(*self._columns)
+        if left := [names[j] for j in sorted(unused)]:
             raise ValueError(f"columns {left} are in no part; add them to one, or drop them")
 
     def adapt(self, summary: Summary, n_components: int) -> Self:

@@ -155,9 +155,8 @@ class Fit(Density):
         if isinstance(source := self._lasting_source(), Record):
             totals = {name: float(total) for name, total in source.totals.items()}
             return fields | {"history": source.history, "totals": totals}
-        data = source.data
-        rows = {"x": np.asarray(data.x), "weights": data.weights, "labels": data.labels}
-        return fields | {"rows": rows}
+        kept = ("x", "weights", "labels", "index", "n_given")
+        return fields | {"rows": {name: getattr(source.data, name) for name in kept}}
 
 
 _STOPS = {

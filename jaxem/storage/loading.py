@@ -51,8 +51,8 @@ def load(
     except Unavailable as error:
         raise _unavailable(name, found, error, model) from None
     except _NONSENSE as error:
-        why = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise archive.damaged(path, why) from None
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise archive.damaged(path, fault) from None
     if template and (why := next(template.differences(result.model), None)):
         raise _mismatch(name, why)
     if template and witness and (why := _disagreement(result, **witness)):
@@ -90,7 +90,8 @@ def _source(fields: dict[str, Any]) -> Record | Deferred:
         return Record(fields.pop("history"), dict(fields.pop("totals")))
     rows = fields.pop("rows")
     data = read(rows["x"], weights=rows["weights"], labels=rows["labels"], dtype=fields["dtype"])
-    return Deferred(evaluate, dataclasses.replace(data, names=fields["names"]))
+    places = {"index": rows["index"], "n_given": rows["n_given"], "names": fields["names"]}
+    return Deferred(evaluate, dataclasses.replace(data, **places))
 
 
 def _disagreement(result: Density, rows: np.ndarray, log_prob: np.ndarray) -> str | None:
