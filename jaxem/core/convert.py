@@ -1,5 +1,6 @@
 """Turn whatever holds the user's rows into a two-dimensional NumPy array of numbers."""
 
+import decimal
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -115,7 +116,7 @@ def _from_cells(cells: Any, names: Names, j: int) -> np.ndarray:
         return frames.codes(where, cells, labels)
     found = np.empty(len(cells))
     for row, cell in enumerate(cells):
-        if isinstance(cell, numbers.Number | np.bool_) and not isinstance(cell, complex):
+        if isinstance(cell, float | numbers.Real | decimal.Decimal | np.bool_):
             found[row] = cell
         elif frames.is_missing(cell):
             found[row] = np.nan
