@@ -35,12 +35,14 @@ def online(gpu, n=10**7, d=8, k=8):
         "Online.update": fed,
     }
     results = {name: seconds(call) for name, call in calls.items()}
-    best = results["batch"][1].log_likelihood
+    # Different starts may find different optima, so batch EM also goes on from each result.
+    best = max(
+        jaxem.fit(model, x, init=fit, tol=1e-5, progress=False).log_likelihood
+        for _, fit in results.values()
+    )
     for name, (elapsed, fit) in results.items():
         gap, n_passes = (
             (best - fit.log_likelihood) / n,
             2 if name == "Online.update" else fit.n_passes,
         )
-        print(
-            f"  {name:<20}nat per row below batch {gap:<12.2g}passes {n_passes:<5}s {elapsed:.3g}"
-        )
+        print(f"  {name:<20}nat per row short {gap:<12.2g}passes {n_passes:<5}s {elapsed:.3g}")

@@ -5,12 +5,7 @@ from family_cases import CASES
 
 import jaxem
 from jaxem import families
-from jaxem.models.analysers import MixtureOfFactorAnalysers
-from jaxem.models.factor import FactorAnalysis
-from jaxem.models.histogram import Histogram
-from jaxem.models.hmm import HMM
 from jaxem.models.kernels import KERNELS
-from jaxem.models.pca import PCA, PPCA
 
 N = 240
 
@@ -67,13 +62,13 @@ OTHERS = {
     },
     "kmeans": (jaxem.KMeans(2), groups()),
     "kmeans_soft": (jaxem.KMeans(8, temperature=1), groups(8)),
-    "hmm": (HMM(families.Gaussian(), 2), groups()),
-    "hmm_viterbi": (HMM(jaxem.GMM(2, "diag"), 2, temperature=0), groups(missing=True)),
-    "ppca": (PPCA(2), groups(6)),
-    "pca": (PCA(2, whiten=True), groups(6, missing=True)),
-    "factor_analysis": (FactorAnalysis(2), groups(6)),
-    "analysers": (MixtureOfFactorAnalysers(2, 2), groups(6)),
-    "histogram": (Histogram(), groups(2)),
+    "hmm": (jaxem.HMM(families.Gaussian(), 2), groups()),
+    "hmm_viterbi": (jaxem.HMM(jaxem.GMM(2, "diag"), 2, temperature=0), groups(missing=True)),
+    "ppca": (jaxem.PPCA(2), groups(6)),
+    "pca": (jaxem.PCA(2, whiten=True), groups(6, missing=True)),
+    "factor_analysis": (jaxem.FactorAnalysis(2), groups(6)),
+    "analysers": (jaxem.MixtureOfFactorAnalysers(2, 2), groups(6)),
+    "histogram": (jaxem.Histogram(), groups(2)),
     "kde_full": (jaxem.KDE(covariance="full"), groups(8)),
     "kde_bounded": (jaxem.KDE(bounds=(-20, 20)), groups(1)),
     **{f"kde_{k}": (jaxem.KDE(kernel=k), groups(2)) for k in KERNELS if k != "gaussian"},

@@ -13,7 +13,6 @@ import jaxem
 from jaxem.core.linalg import factorise
 from jaxem.core.module import Module
 from jaxem.engine import reduction
-from jaxem.fitting.online import Online
 
 PRODUCT = re.compile(r"stablehlo\.(dot_general|dot|convolution)\b.*")
 
@@ -93,7 +92,7 @@ def test_the_step_and_prediction_lower(name, accelerator):
 def test_an_online_step_lowers(accelerator):
     x = groups().astype(np.float32)
     with accelerator.until("update"):
-        Online(jaxem.GMM(2), init={"mean": x[:2]}, warm_up=0).update(x)
+        jaxem.Online(jaxem.GMM(2), init={"mean": x[:2]}, warm_up=0).update(x)
 
 
 def test_the_check_can_fail():

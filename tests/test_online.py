@@ -10,11 +10,11 @@ from jax.scipy.stats import laplace
 from scipy.special import softmax
 
 import jaxem
+from jaxem import Online
 from jaxem.constraints import positive, real
 from jaxem.core.data import read
 from jaxem.engine.online import FORGOTTEN
 from jaxem.fitting import batches
-from jaxem.fitting.online import Online
 
 SIZE = 256
 CENTRES = np.array([[0.0, 0.0], [4.0, 1.0], [-1.0, 5.0]])
@@ -90,7 +90,7 @@ def test_a_result_says_what_it_is():
     assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, x[:SIZE]), rel=1e-12)
     assert fit.history[0] == pytest.approx(log_likelihood(START, x[SIZE : 2 * SIZE]), rel=1e-12)
     assert (fit.n_iter, len(fit.history), fit.n_observations) == (8, 9, SIZE)
-    assert "not monotone" in str(fit) and not fit.converged
+    assert "not monotone" in str(fit) and not (fit.converged or fit.monotone)
 
 
 def test_a_pickle_goes_on_alike_and_compiles_nothing():
@@ -191,8 +191,9 @@ class Uniform(jaxem.LatentVariableModel):
 
 
 def test_what_cannot_be_right_is_refused():
-    with pytest.raises(ValueError, match="KDE needs every row"):
-        Online(jaxem.KDE())
+    for model in (jaxem.KDE(), jaxem.Histogram()):
+        with pytest.raises(ValueError, match=f"{type(model).__name__} needs every row"):
+            Online(model)
     with pytest.raises(ValueError, match="Uniform has one that merges by maximum"):
         fed(Uniform(), np.arange(1.0, 9), init=np.array(9.0))
     with pytest.raises(ValueError, match="decay"):
@@ -228,6 +229,25 @@ def test_dealing_gives_every_row_once_and_every_batch_its_share():
     dealt = list(batches.dealt(data, 1001, np.random.default_rng(0)))
     assert np.array_equal(np.sort(np.concatenate([b.index for b in dealt])), np.arange(n))
     assert all(b.x[:, 0].sum() == 100 and 400 < b.x[:, 1].sum() < 600 for b in dealt)
+
+
+def test_dealing_keeps_sequences_whole():
+    lengths = np.random.default_rng(0).integers(1, 30, 50)
+    data = read(np.repeat(np.arange(50), lengths), lengths=lengths)
+    dealt = batches.joined(list(batches.dealt(data, 100, np.random.default_rng(0))))
+    order = dealt.x[dealt.ends - 1, 0]
+    assert sorted(order) == list(range(50)) != list(order)
+    assert np.array_equal(dealt.x[:, 0], np.repeat(order, lengths[order]))
+
+
+def test_frames_are_matched_by_name():
+    pd = pytest.importorskip("pandas")
+    x = draw(2 * SIZE)[0]
+    frame = pd.DataFrame(x, columns=["a", "b"])
+    online = Online(jaxem.GMM(3), init=START, warm_up=0).update(frame[:SIZE])
+    online.update(frame[SIZE:][["b", "a"]])
+    assert_trees_close(online.params, fed(jaxem.GMM(3), x, init=START).params, rtol=0)
+    assert online.density.names == ("a", "b")
 
 
 def test_a_reservoir_is_uniform_and_loses_no_row():

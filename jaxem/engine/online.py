@@ -180,7 +180,7 @@ class Stepwise:
 
 def check_stepwise(model: LatentVariableModel) -> None:
     """Refuse a model whose parameters are the rows, or take their shape from all of them."""
-    if model.holds_rows or getattr(model, "starts_from_all_rows", False):
+    if model.holds_rows or model.starts_from_all_rows:
         raise ValueError(
             f"{type(model).__name__} needs every row before it can start, so online EM cannot "
             "fit it from batches; use algorithm='auto'"

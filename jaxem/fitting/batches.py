@@ -27,13 +27,19 @@ def dealt(data: Dataset, size: int, rng: np.random.Generator) -> Iterator[Datase
     """All the rows once, in batches that each take one row from every run of consecutive ones.
 
     Sorted data then gives every batch its share of every cluster, and no permutation is stored.
+    Sequences are dealt whole.
     """
-    n_batches = -(-len(data) // size)
-    starts = np.arange(0, len(data), n_batches)
+    n_units = len(data) if data.lengths is None else len(data.lengths)
+    n_batches = min(-(-len(data) // size), n_units)
+    starts = np.arange(0, n_units, n_batches)
     turns = rng.integers(n_batches, size=len(starts))
     for batch in rng.permutation(n_batches):
-        rows = starts + (turns + batch) % n_batches
-        yield data.take(rows if rows[-1] < len(data) else rows[:-1])
+        units = starts + (turns + batch) % n_batches
+        units = units if units[-1] < n_units else units[:-1]
+        if data.lengths is not None:
+            sizes = data.lengths[units]
+            units = np.repeat(data.ends[units] - sizes.cumsum(), sizes) + np.arange(sizes.sum())
+        yield data.take(units)
 
 
 def are_alike(sample: Dataset, labels: np.ndarray | None, n_rows: int, size: int) -> bool:
@@ -68,7 +74,9 @@ def are_alike(sample: Dataset, labels: np.ndarray | None, n_rows: int, size: int
 
 def joined(parts: Sequence[Dataset]) -> Dataset:
     """The rows of all the parts, in new arrays."""
-    weights = labels = None
+    weights = labels = lengths = None
+    if parts[0].lengths is not None:
+        lengths = np.concatenate([np.diff(part.ends, prepend=0) for part in parts])
     if any(part.weights is not None for part in parts):
         weights = np.concatenate([part.counts for part in parts])
     if any(part.labels is not None for part in parts):
@@ -81,6 +89,7 @@ def joined(parts: Sequence[Dataset]) -> Dataset:
         dtype=max(part.dtype for part in parts),
         weights=weights,
         labels=labels,
+        lengths=lengths,
         index=None,
         n_given=len(x),
         missing=max(part.missing for part in parts),

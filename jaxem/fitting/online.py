@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxem.core.arguments import number, whole_number
 from jaxem.core.batch import Batch, whole_batch
-from jaxem.core.convert import Names
+from jaxem.core.convert import Names, check_unambiguous, names_for
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params
+from jaxem.core.sequences import join
 from jaxem.engine.driver import origin_for
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
@@ -70,8 +71,8 @@ class Online:
         self.model, self._init, self._decay, self._whole = model, init, float(decay), n_observations
         self._n_init = None if n_init is None else whole_number("n_init", n_init)
         self._seed = int(np.random.default_rng(seed).integers(2**63))
-        self._needed = whole_number("warm_up", warm_up, 0) * (not model.sequential)
-        self._dtype = dtype
+        self._needed = whole_number("warm_up", warm_up, 0)
+        self._reading = {"dtype": dtype, "names": names_of(init)}
         self._form: Form | None = None
         self._kept: list[Dataset] = []
         self._run: Stepwise | None = None
@@ -85,7 +86,7 @@ class Online:
             **per_row: Their `weights`, `labels` or `lengths`, as `fit` takes them.
         """
         with own_the_cores(), Monitor("", show=False) as monitor:
-            rows = read_like(self._form, self.model, batch, dtype=self._dtype, **per_row)
+            rows = read_like(self._form, self.model, batch, **self._reading, **per_row)
             if self._run is not None and not self._kept:
                 self._run.step(rows, self._whole or self._run.seen + rows.total_weight, monitor)
             else:
@@ -172,7 +173,7 @@ class Online:
 
 def check_for_fit(models: Sequence[LatentVariableModel], rows: Dataset) -> Dataset:
     """`prepare`, for rows that were read already."""
-    checked = prepare(models, rows.x, weights=rows.weights, labels=rows.labels, dtype=rows.dtype)
+    checked = prepare(models, rows.x, labels=rows.labels, dtype=rows.dtype, names=rows.names)
     return dataclasses.replace(rows, dtype=checked.dtype)
 
 
@@ -190,11 +191,20 @@ class Form:
         return cls(rows.names, rows.n_columns, rows.dtype)
 
 
-def read_like(form: Form | None, model: LatentVariableModel, data: Any, **options: Any) -> Dataset:
+def read_like(
+    form: Form | None,
+    model: LatentVariableModel,
+    data: Any,
+    lengths: Any = None,
+    names: Names = None,
+    **options: Any,
+) -> Dataset:
     """Validate rows that must have the form of earlier ones, if there were any."""
+    data, lengths = join(model, data, lengths)
     if form is not None:
-        options |= {"names": form.names, "dtype": form.dtype}
-    rows = read(data, **options)
+        names, options["dtype"] = form.names, form.dtype
+    check_unambiguous(data, names)
+    rows = read(data, lengths=lengths, names=names or names_for([model], data), **options)
     if form is not None and rows.n_columns != form.n_columns:
         hint = "; a 1-D array is one column, so pass one row as [row]" * (rows.n_columns == 1)
         raise ValueError(
@@ -205,6 +215,11 @@ def read_like(form: Form | None, model: LatentVariableModel, data: Any, **option
     if rows.largest > SAFE_IN_FLOAT32:
         rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
     return rows
+
+
+def names_of(init: Any) -> Names:
+    """An earlier fit's parameters are in the order of its own columns."""
+    return init.names if isinstance(init, Density) else None
 
 
 def start_settings(model: LatentVariableModel) -> Settings:
@@ -231,8 +246,9 @@ def score(run: Stepwise, form: Form, rows: Dataset, monitor: Monitor, note: str)
         n_observations=weight,
         n_missing=rows.n_missing,
         flaws=(),
-        notes=(f"online EM is not monotone, so nothing checked its steps; {note}",),
+        notes=(f"online EM is not monotone; {note}",),
         _source=Record(history, totals),
+        monotone=False,
     )
 
 

@@ -18,7 +18,15 @@ from jaxem.engine.verdict import Status
 from jaxem.fitting import batches, report, subsample
 from jaxem.fitting.inputs import prepare, read_init
 from jaxem.fitting.job import Job
-from jaxem.fitting.online import Form, check_for_fit, flaws_of, read_like, score, start_settings
+from jaxem.fitting.online import (
+    Form,
+    check_for_fit,
+    flaws_of,
+    names_of,
+    read_like,
+    score,
+    start_settings,
+)
 from jaxem.fitting.result import Fit
 
 DEFAULT_TOL = 5e-3
@@ -49,7 +57,9 @@ class OnlineJob:
     def fit(self, data: Any, dtype: Any, **per_row: Any) -> Fit:
         """Fit data that can be read again, or an iterator of batches that cannot."""
         if not isinstance(data, Iterator):
-            return self._in_passes(prepare([self.model], data, dtype=dtype, **per_row))
+            return self._in_passes(
+                prepare([self.model], data, dtype=dtype, names=names_of(self.init), **per_row)
+            )
         given = [name for name, value in per_row.items() if value is not None]
         if given or self.model.sequential:
             raise ValueError(
@@ -198,7 +208,15 @@ class OnlineJob:
     def _read(self, source: Iterator[Any], dtype: Any) -> Iterator[Dataset]:
         form = None
         for i, batch in enumerate(source):
-            rows = _named(f"batch {i}", read_like, form, self.model, batch, dtype=dtype)
+            rows = _named(
+                f"batch {i}",
+                read_like,
+                form,
+                self.model,
+                batch,
+                dtype=dtype,
+                names=names_of(self.init),
+            )
             form = form or Form.of(rows)
             yield rows
 
