@@ -8,7 +8,6 @@ import pytest
 from scipy import special, stats
 
 import jaxem
-from jaxem.analysis.stepping import steps
 
 START = {"mean": [[2.0], [3.0]], "covariance": [[[1.0]], [[1.0]]]}
 
@@ -25,7 +24,7 @@ def x(faithful):
 
 def test_each_half_step_matches_the_textbook(x):
     weights = np.random.default_rng(0).integers(0, 3, len(x))
-    halves = list(steps(jaxem.GMM(2), x, weights=weights, init=START, max_iter=4))
+    halves = list(jaxem.steps(jaxem.GMM(2), x, weights=weights, init=START, max_iter=4))
     assert "".join(half.kind for half in halves) == "EMEMEMEME"
     assert [half.iteration for half in halves] == [0, 1, 1, 2, 2, 3, 3, 4, 4]
     for half in halves:
@@ -44,7 +43,7 @@ def test_each_half_step_matches_the_textbook(x):
 
 
 def test_the_last_step_is_the_fit(x):
-    halves = list(steps(jaxem.GMM(2), x, init=START))
+    halves = list(jaxem.steps(jaxem.GMM(2), x, init=START))
     fit = jaxem.fit(jaxem.GMM(2), x, init=START, algorithm="em")
     assert halves[-1].fit.converged and not halves[2].fit.converged
     np.testing.assert_array_equal(halves[-1].fit.history, fit.history)
@@ -64,7 +63,7 @@ def test_the_last_step_is_the_fit(x):
     ids=repr,
 )
 def test_the_bound_climbs_and_an_e_step_closes_the_gap(model, faithful):
-    halves = list(steps(model, faithful, max_iter=3))
+    halves = list(jaxem.steps(model, faithful, max_iter=3))
     assert halves[-1].bound > halves[0].bound
     assert (np.diff([half.bound for half in halves]) > -1e-8).all()
     for half in halves:
@@ -79,7 +78,7 @@ def test_the_check_is_on(x):
             new = super().m_step(params, stats)
             return new | {"mean": params["mean"] + 10 * (new["mean"] - params["mean"])}
 
-    halves = steps(Overshoots(2), x, init=START)
+    halves = jaxem.steps(Overshoots(2), x, init=START)
     assert next(halves).kind == "E"
     with pytest.raises(jaxem.MonotonicityError, match="M-step is at fault"):
         next(halves)
@@ -87,7 +86,7 @@ def test_the_check_is_on(x):
 
 def test_bad_input_is_refused_at_the_call_and_no_setting_leaks(x):
     with pytest.raises(ValueError, match="infinite in row 1"):
-        steps(jaxem.GMM(2), [1, np.inf, 3])
+        jaxem.steps(jaxem.GMM(2), [1, np.inf, 3])
     before = jax.config.jax_enable_x64
-    for _ in itertools.islice(steps(jaxem.GMM(2), x, init=START), 3):
+    for _ in itertools.islice(jaxem.steps(jaxem.GMM(2), x, init=START), 3):
         assert jax.config.jax_enable_x64 == before

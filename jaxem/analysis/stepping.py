@@ -18,7 +18,7 @@ from jaxem.core.posteriors import Posterior
 from jaxem.engine.driver import Path
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import RowSum, compiled
+from jaxem.engine.reduction import RowSum, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Status
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare, read_init
@@ -96,9 +96,14 @@ class Step:
 
         It has one entry for each row, in which a row of weight 0 repeats the first that counts.
         """
+        return jax.tree.map(self.data.expand, self.q_of(self.data))
+
+    def q_of(self, rows: Dataset) -> Posterior:
+        """The same for some rows of `data`, where all of them would take too much memory."""
+        driver = self._walk.contest.driver
         with own_the_cores():
-            q = self._walk.contest.driver.rows(_infer, self._q_params)
-        return jax.tree.map(self.data.expand, q)
+            arguments = (driver.model, self._q_params)
+            return map_rows(_infer, arguments, rows, driver.origin, driver.width)
 
     @functools.cached_property
     def terms(self) -> Bound:
@@ -128,7 +133,7 @@ class Step:
     def __repr__(self) -> str:
         return (
             f"{self.kind}-step, iteration {self.iteration}: objective {self.objective:.7g}, "
-            f"bound {self.bound:.7g}, gap {self.gap:.3g}"
+            f"bound {self.bound:.7g}, gap {round(self.gap, 9):z.3g}"
         )
 
 
