@@ -14,7 +14,15 @@ from jaxem.core.ascent import Ascent, Newton
 from jaxem.core.batch import Batch
 from jaxem.core.chart import Chart, Slope
 from jaxem.core.collapse import spikes
-from jaxem.core.constraints import Constraint, count_free, real, shared
+from jaxem.core.constraints import (
+    Constraint,
+    count_free,
+    positive,
+    real,
+    shared,
+    simplex,
+    unit_interval,
+)
 from jaxem.core.data import Dataset
 from jaxem.core.fixed import Fixed, count_fixed, keep_where, overlay, spread_out
 from jaxem.core.model import Params
@@ -251,6 +259,19 @@ class Family(Module):
     def project(self, params: Params, weights: Array, fixed: Fixed) -> Params:
         """Move a given θ into the set that the M-step searches."""
         return overlay(params, fixed)
+
+    def without_floors(self, params: Params) -> Params:
+        """θ with each probability or rate that is at the M-step's floor in every component at 0."""
+
+        def one(kind: Constraint, value: Array) -> Array:
+            eps = jnp.finfo(jnp.result_type(value)).eps
+            if isinstance(kind, unit_interval):
+                value = jnp.where((value >= 1 - 2 * eps).all(axis=0, keepdims=True), 1, value)
+            if isinstance(kind, unit_interval | simplex | positive):
+                value = jnp.where((abs(value - eps) < eps / 1e3).all(0, keepdims=True), 0, value)
+            return value
+
+        return {name: one(self.constraints[name], jnp.asarray(a)) for name, a in params.items()}
 
     def width(self, n_columns: int) -> int:
         """About how many numbers a pass holds for each row and component."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxem.core.constraints import Values, simplex
-from jaxem.core.fixed import spread_out
+from jaxem.core.fixed import Fixed, spread_out
 from jaxem.models.chain import LEAST_PREDICTED
 from jaxem.models.discrete import proportions
 
@@ -25,13 +25,18 @@ class rooted_simplex(simplex):
     """The simplex, with the square roots of the probabilities as its free coordinates.
 
     A chain's optimum is nearly always on the boundary, which logarithms would put at infinity.
+    The zeros of `probs` stay zero.
     """
+
+    def __init__(self, probs: Rows) -> None:
+        super().__init__()
+        self.is_possible = probs > 0
 
     def to_free(self, value: Values) -> Values:
         return jnp.sqrt(value)
 
     def from_free(self, free: Values) -> Values:
-        return proportions(free**2)
+        return proportions(jnp.where(self.is_possible, free**2, 0))
 
 
 def is_free(fixed: Any, shape: tuple[int, ...]) -> Any:
@@ -89,6 +94,21 @@ def read_fixed_rows(name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.
             "non-negative and sum to 1, or to less if some are NaN, which leaves them free"
         )
     return (rows / np.where(is_whole | (total > 1), total, 1)[:, None]).reshape(shape)
+
+
+def read_allowed(allowed: Any, k: int, fixed: Fixed) -> np.ndarray:
+    """The fixed transitions, with 0 for each move that is not allowed."""
+    mask = np.asarray(allowed)
+    if mask.shape != (k, k) or not np.isin(mask, (0, 1)).all():
+        raise ValueError(f"allowed must be a {k}×{k} array of True and False, not {allowed!r}")
+    if not (has_move := mask.any(axis=1)).all():
+        raise ValueError(
+            f"allowed has no move from state {has_move.argmin()}; let it stay, at least"
+        )
+    given = fixed.get("transitions", np.full((k, k), np.nan))
+    if ((given > 0) & (mask == 0)).any():
+        raise ValueError("fixed['transitions'] gives a chance to a move that allowed rules out")
+    return read_fixed_rows("transitions", np.where(mask, given, 0), (k, k))
 
 
 def occupancy(initial: np.ndarray, transitions: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -238,13 +238,7 @@ class DiscreteModel(LatentVariableModel):
         self.family.validate(data)
 
     def validate_for_fit(self, data: Dataset) -> None:
-        """Every component needs a row of its own, and fixed values must be valid."""
-        k = self.n_components
-        if (n := data.count_distinct(enough=k)) < k:
-            raise ValueError(
-                f"{k} components need at least {k} distinct rows, but the data has only {n}; "
-                "ask for fewer"
-            )
+        """Fixed and shared values must be valid."""
         if self.fixed or self.family.shared:
             model = self.adapt(data.summary)
             params = model.placeholder(data.summary)
@@ -276,6 +270,15 @@ class DiscreteModel(LatentVariableModel):
         """The family's."""
         return self.family.notes(data)
 
+    def impute(self, params: Params, batch: Batch) -> tuple[Array, Array]:
+        """Blend the components' conditionals, by the law of total variance."""
+        if (completions := getattr(self.family, "completions", None)) is None:
+            raise NotImplementedError(f"{self.family!r} cannot fill in cells; Gaussian() can")
+        q: Any = self.replace(temperature=1.0).e_step(params, batch)
+        r, (means, variances) = q.probs.T[:, None], completions(self.of_family(params), batch)
+        mean = (r * means).sum(axis=0)
+        return mean.T, (r * (variances + (means - mean[None]) ** 2)).sum(axis=0).T
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join([*self._arguments(), *self._options()])})"
 
@@ -298,7 +301,8 @@ def proportions(counts: Float[Array, "... component"], fixed: Any = None) -> Arr
     if fixed is None:
         return counts / counts.sum(axis=-1, keepdims=True)
     held = spread_out(fixed, counts.shape)
-    counts = jnp.where(jnp.isnan(held), counts + jnp.finfo(counts.dtype).tiny, 0)
+    counts = jnp.where(jnp.isnan(held), counts, 0)
+    counts = jnp.where(counts.any(axis=-1, keepdims=True), counts, jnp.isnan(held))
     total = counts.sum(axis=-1, keepdims=True)
     left = jnp.maximum(1 - jnp.nansum(held, axis=-1, keepdims=True), 0)
     return jnp.where(jnp.isnan(held), left * (counts / jnp.where(total > 0, total, 1)), held)

@@ -72,7 +72,9 @@ class HMM(DiscreteModel):
             if isinstance(given := self.fixed.get(name), np.ndarray):
                 self.fixed[name] = chain_params.read_fixed_rows(name, given, value.shape)
         if allowed is not None:
-            self.fixed["transitions"] = _barred(allowed, self.n_states, self.fixed)
+            self.fixed["transitions"] = chain_params.read_allowed(
+                allowed, self.n_states, self.fixed
+            )
         self._centre: Any = None
 
     @property
@@ -82,13 +84,16 @@ class HMM(DiscreteModel):
 
     # EM
 
-    def log_potentials(self, params: Params, batch: Batch) -> Float[Array, "row state"]:
-        """log p(xₜ | zₜ), which is 0 at a missing step, plus log π in a sequence's first row."""
-        rows, is_seen = self._seen(batch)
-        own = self.of_family(params)
+    def log_emissions(self, params: Params, batch: Batch) -> Float[Array, "row state"]:
+        """log p(xₜ | zₜ), which is 0 at a missing step."""
+        (rows, is_seen), own = self._seen(batch), self.of_family(params)
         values = map_tiles(lambda tile: self.family.log_probs(own, tile), rows, self._width(batch))
+        return jnp.where(is_seen[None], values.T, 0).T if batch.missing else values
+
+    def log_potentials(self, params: Params, batch: Batch) -> Float[Array, "row state"]:
+        """The same, plus log π in a sequence's first row."""
+        values = self.log_emissions(params, batch).T
         initial = self._logs(params, "initial").astype(values.dtype)[:, None]
-        values = jnp.where(is_seen[None], values.T, 0) if batch.missing else values.T
         return (values + jnp.where(_is_first(batch)[None], initial, 0)).T
 
     def trellis(self, params: Params, batch: Batch, labels: Any = None) -> Trellis:
@@ -190,15 +195,13 @@ class HMM(DiscreteModel):
         return {"initial": np.full(k, 1 / k), "transitions": np.full((k, k), 1 / k)}
 
     def _partitions(self, data: Dataset, rng: np.random.Generator, n: int) -> list[np.ndarray]:
-        """Half of the varied ones use the order of the rows."""
+        """Half of the varied ones use the order of the rows, and all if few rows differ."""
         (rows, kept), k = seen_rows(data), self.n_states
         n_ordered = n // 2 if self.seeding == "varied" and self.family.is_exchangeable else 0
-        is_one_way = not (self._allowed.all() or hmm_seeding.reachable(self._allowed).all())
-        n_timed = n_ordered // 2 if is_one_way else 0
-        found = super()._partitions(rows, rng, n - n_ordered)
-        found += hmm_seeding.by_time(hmm_seeding.progress_of(data)[kept], k, n_timed, rng)
-        if n_ordered > n_timed:
-            found += hmm_seeding.by_context(rows, k, n_ordered - n_timed, rng)
+        n_ordered = n if rows.count_distinct(enough=k) < k else n_ordered
+        found = super()._partitions(rows, rng, n - n_ordered) if n > n_ordered else []
+        progress = hmm_seeding.progress_of(data)[kept]
+        found += hmm_seeding.in_order(rows, progress, self._allowed, n_ordered, rng)
         latest = np.maximum(kept.searchsorted(np.arange(len(data)), "right") - 1, 0)
         return [labels[latest] for labels in found]
 
@@ -250,6 +253,15 @@ class HMM(DiscreteModel):
             )
         self.family.validate(rows)
 
+    def validate_for_fit(self, data: Dataset) -> None:
+        """Every state needs a step. Order can tell apart more states than there are symbols."""
+        k, n = self.n_states, len(data) - data.n_missing // data.n_columns
+        if n < k:
+            raise ValueError(
+                f"{k} states need {k} observed steps, but there are {n}; ask for fewer"
+            )
+        super().validate_for_fit(data)
+
     def _check_fixed(self, params: Params) -> None:
         check_fixed(self._fixed_in_family, self.constraints_of(params), params)
 
@@ -259,7 +271,7 @@ class HMM(DiscreteModel):
 
     def constraints_of(self, params: Params) -> Any:
         """π and each row of A lie on the simplex."""
-        chain = dict.fromkeys(self.own_names, chain_params.rooted_simplex())
+        chain = {name: chain_params.rooted_simplex(params[name]) for name in self.own_names}
         return chain | self.family.constraints_of(self.of_family(params))
 
     def rounding(self, params: Params, batch: Batch) -> Any:
@@ -301,7 +313,19 @@ class HMM(DiscreteModel):
     def filter(self, params: Params, batch: Batch) -> Float[Array, "row state"]:
         """p(zₜ | x up to t), which is NaN in a row that has probability 0."""
         q = Chain(self.trellis(params, batch), batch.weights)
-        return jnp.where(q.log_evidence[:, None] > -jnp.inf, q.filtered, jnp.nan)
+        is_impossible = jnp.isneginf(q.log_evidence) | self._is_novel(params, batch)
+        return jnp.where(is_impossible[:, None], jnp.nan, q.filtered)
+
+    def assign(self, params: Params, batch: Batch) -> Assignment:
+        """The E-step, in which a symbol that the fit never saw has its true probability, 0."""
+        q = self.e_step(params, batch)
+        evidence = jnp.where(self._is_novel(params, batch), -jnp.inf, q.log_evidence)
+        return q.replace(log_evidence=evidence)
+
+    def _is_novel(self, params: Params, batch: Batch) -> Bool[Array, " row"]:
+        """The rows that owe all their probability to a floor, so that no path explains them."""
+        own = self.family.without_floors(self.of_family(params))
+        return jnp.isneginf(self.log_emissions(own, batch)).all(axis=1)
 
     def forecast(
         self, params: Params, filtered: Any, steps: int
@@ -352,18 +376,3 @@ def _is_first(batch: Batch) -> Bool[Array, " row"]:
 def _unless_padding(terms: Float[Array, " row"], batch: Batch) -> Float[Array, " row"]:
     """A row that pads a batch may be one with which no sequence can begin, and 0 × -∞ is NaN."""
     return jnp.where((batch.weights == 0) & jnp.isneginf(terms), 0, terms)
-
-
-def _barred(allowed: Any, k: int, fixed: dict[str, Any]) -> np.ndarray:
-    """The fixed transitions, with 0 for each move that is not allowed."""
-    mask = np.asarray(allowed)
-    if mask.shape != (k, k) or not np.isin(mask, (0, 1)).all():
-        raise ValueError(f"allowed must be a {k}×{k} array of True and False, not {allowed!r}")
-    if not (has_move := mask.any(axis=1)).all():
-        raise ValueError(
-            f"allowed has no move from state {has_move.argmin()}; let it stay, at least"
-        )
-    given = fixed.get("transitions", np.full((k, k), np.nan))
-    if ((given > 0) & (mask == 0)).any():
-        raise ValueError("fixed['transitions'] gives a chance to a move that allowed rules out")
-    return chain_params.read_fixed_rows("transitions", np.where(mask, given, 0), (k, k))

@@ -12,6 +12,15 @@ from jaxem.models import seeding
 _LONGEST_WINDOW = 256
 
 
+def in_order(
+    rows: Dataset, progress: np.ndarray, allowed: np.ndarray, n: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """`n` partitions by context, or half of them by time if the chain cannot go back."""
+    k, n_timed = len(allowed), 0 if reachable(allowed).all() else (n + 1) // 2
+    found = by_time(progress, k, n_timed, rng)
+    return found + (by_context(rows, k, n - n_timed, rng) if n > n_timed else [])
+
+
 def by_context(rows: Dataset, k: int, n: int, rng: np.random.Generator) -> list[np.ndarray]:
     """`n` partitions that group rows by how often each of some small clusters occurs near them."""
     n_cells = min(3 * k, len(rows))
@@ -50,9 +59,10 @@ def progress_of(data: Dataset) -> np.ndarray:
 
 def reachable(allowed: np.ndarray) -> np.ndarray:
     """Whether a path leads from each state to each other."""
-    from scipy.sparse.csgraph import shortest_path
-
-    return np.isfinite(shortest_path(allowed, unweighted=True))
+    reach = allowed | np.eye(len(allowed), dtype=bool)
+    for _ in range(len(allowed).bit_length()):
+        reach = reach @ reach
+    return reach
 
 
 def arranged(

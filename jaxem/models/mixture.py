@@ -102,6 +102,16 @@ class Mixture(DiscreteModel):
 
     # What the engine and the fit ask, mostly passed on to the family
 
+    def validate_for_fit(self, data: Dataset) -> None:
+        """Every component needs a row of its own."""
+        k = self.n_components
+        if (n := data.count_distinct(enough=k)) < k:
+            raise ValueError(
+                f"{k} components need at least {k} distinct rows, but the data has only {n}; "
+                "ask for fewer"
+            )
+        super().validate_for_fit(data)
+
     def constraints_of(self, params: Params) -> Any:
         """The weights lie on the simplex."""
         return {"weights": simplex(), **self.family.constraints_of(components(params))}
