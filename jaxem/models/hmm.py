@@ -189,6 +189,12 @@ class HMM(DiscreteModel):
         """Unless a subclass has its own `init`."""
         return type(self).init is HMM.init
 
+    @property
+    def searches_on_sample(self) -> bool:  # type: ignore[override]
+        """A sample holds runs from within long sequences, so any state must be able to begin."""
+        is_one_way = not hmm_seeding.reachable(self._allowed).all()
+        return not is_one_way and bool(np.all(self.fixed.get("initial", 1) != 0))
+
     def own_placeholder(self) -> Params:
         """Equal chances."""
         k = self.n_states
@@ -289,7 +295,7 @@ class HMM(DiscreteModel):
 
     def flaws(self, params: Params, data: Dataset, rows: np.ndarray | None = None) -> list[str]:
         """States that are never visited, or that the family finds to have collapsed."""
-        lengths = hmm_seeding.lengths_of(data)
+        lengths = np.diff(data.ends, prepend=0)
         share = chain_params.occupancy(params["initial"], params["transitions"], lengths)
         share *= max(data.total_weight, len(data))
         share *= 1 - data.n_missing / (data.n_columns * len(data))

@@ -45,15 +45,10 @@ def by_time(progress: np.ndarray, k: int, n: int, rng: np.random.Generator) -> l
     return [np.cumsum(run)[:-1].searchsorted(progress).astype(np.int32) for run in runs]
 
 
-def lengths_of(data: Dataset) -> np.ndarray:
-    """The length of each sequence."""
-    return np.array([len(data)] if data.lengths is None else data.lengths)
-
-
 def progress_of(data: Dataset) -> np.ndarray:
     """How far through its sequence each row is, between 0 and 1."""
-    lengths = lengths_of(data)
-    before = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    lengths = np.diff(data.ends, prepend=0)
+    before = np.repeat(data.ends - lengths, lengths)
     return (np.arange(len(data)) - before + 0.5) / np.repeat(lengths, lengths)
 
 

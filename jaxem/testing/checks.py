@@ -54,22 +54,30 @@ class ModelCheckError(AssertionError):
         return "\n".join(f"[{name}] {advice}" for name, advice in self.failures.items())
 
 
-def check_model(model: LatentVariableModel | Family, data: Any, *, seed: int = 0) -> None:
+def check_model(
+    model: LatentVariableModel | Family, data: Any, *, lengths: Any = None, seed: int = 0
+) -> None:
     """Test a model, or a family in a mixture of two, on data that suits it.
 
     It checks, in float64 and on at most 2,000 rows, that the model traces once, the bound is tight,
     statistics add across blocks, weights equal repeats, the M-step is stationary for Q, and
-    samples, if the model draws any, agree with the density.
+    samples, if the model draws any, agree with the density. A sequential model takes `lengths` or
+    a list as `fit` does, and the bound, the sums and the weights then go by whole sequences.
 
     Raises:
         ModelCheckError: With every failure, and what to fix.
     """
     model = Mixture(model, 2) if isinstance(model, Family) else model
     with own_the_cores():
-        rows = prepare([model], data, dtype=np.float64)
+        rows = prepare([model], data, lengths=lengths, dtype=np.float64)
         if len(rows) > _MOST_ROWS:
             kept = np.random.default_rng(seed).choice(len(rows), _MOST_ROWS, replace=False)
-            rows = prepare([model], rows.x[kept], dtype=np.float64)
+            if model.sequential:
+                kept = np.arange(_MOST_ROWS)
+                lengths = rows.take(kept).lengths
+            rows = prepare(
+                [model], rows.x[kept], lengths=lengths, names=rows.names, dtype=np.float64
+            )
         try:
             failures = dict(_failures(model, rows, seed))
         except _TRACER_ERRORS as error:
@@ -83,12 +91,16 @@ def check_model(model: LatentVariableModel | Family, data: Any, *, seed: int = 0
 
 
 def _failures(model: LatentVariableModel, data: Dataset, seed: int) -> Iterator[tuple[str, str]]:
+    # The bare rows have no names, so a model must already have found its columns by them.
+    placed = model.adapt(data.summary) if data.names else model
+
     def fitted(max_iter: int) -> Fit:
         options: Any = {"n_init": 1, "seed": seed, "tol": 1e-13, "progress": False}
+        options["dtype"] = np.float64
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.simplefilter("ignore", DegenerateFitWarning)
-            return fit(model, data.x, dtype=np.float64, max_iter=max_iter, **options)
+            return fit(placed, data.x, lengths=data.lengths, max_iter=max_iter, **options)
 
     start, batch, fall = fitted(0), whole_batch(data), None
     try:
@@ -117,7 +129,7 @@ def _traces(model: LatentVariableModel, data: Dataset, params: Params, batch: Ba
         return model.m_step(params, model.statistics(params, batch, model.e_step(params, batch)))
 
     step.eval_shape(model.adapt(data.summary))
-    step.eval_shape(copy.deepcopy(model).adapt(data.take(np.arange(len(data))[::2]).summary))
+    step.eval_shape(copy.deepcopy(model).adapt(read(np.vstack([data.x, data.x[:3]])).summary))
     if len(traces) == 1:
         return None
     return (
@@ -132,13 +144,20 @@ def _bound(model: LatentVariableModel, params: Params, other: Params, batch: Bat
     def gaps(at: Params, source: Params) -> tuple[Any, Any]:
         q, evidence = model.e_step(source, batch), model.e_step(at, batch).log_evidence
         bound = model.expected_log_joint(at, batch, q) + model.temperature * q.entropy()
-        return evidence - bound, 1e-7 * jnp.abs(evidence).mean()
+        return by_unit(evidence - bound), 1e-7 * by_unit(jnp.abs(evidence)).mean()
+
+    def by_unit(terms: Any) -> Any:
+        if not model.sequential:
+            return terms
+        units = np.cumsum(np.asarray(batch.is_first)) - 1
+        return jax.ops.segment_sum(terms, units, units[-1] + 1)
 
     gap, allowance = jax.device_get(gaps(params, params))
     if not (np.abs(gap) <= allowance).all():
         row = int(np.nan_to_num(np.abs(gap), nan=np.inf).argmax())
+        where = f"{'sequence' if model.sequential else 'row'} {row}"
         return (
-            f"The bound is not tight: in row {row}, log evidence - (expected log joint + entropy) "
+            f"The bound is not tight: in {where}, log evidence - (expected log joint + entropy) "
             f"is {gap[row]:.3g}, not 0. Make `e_step` return the exact posterior of the joint that "
             "`expected_log_joint` uses, with the same constants, and unweighted."
         )
@@ -152,18 +171,26 @@ def _bound(model: LatentVariableModel, params: Params, other: Params, batch: Bat
 
 
 def _sums(model: LatentVariableModel, params: Params, batch: Batch) -> dict[str, str | None]:
+    rows = units = np.arange(len(batch.weights))
+    if model.sequential:  # Cut even a single sequence into several, to split and to repeat.
+        is_first = np.asarray(batch.is_first) | (rows % max(len(rows) // 6, 1) == 0)
+        batch, units = batch.replace(is_first=jnp.asarray(is_first), lanes=1), is_first.cumsum() - 1
+    half = units.searchsorted(units[len(rows) // 2])
+    counts = np.where(units < (units[-1] + 1) // 3 * 3, 3 * (units % 3 == 2), 1)
+    copies = np.concatenate([rows[counts > i] for i in range(3)])
+
     def totals(params: Params, batch: Batch, rows: Any, weights: Any) -> Any:
         part = batch.replace(centred=batch.centred[rows], index=batch.index[rows], weights=weights)
+        if model.sequential:
+            part = part.replace(is_first=jnp.asarray(batch.is_first)[rows])
         return model.statistics(params, part, model.e_step(params, part))
 
     @_briefly
     def compare(params: Params, batch: Batch) -> Any:
-        rows, of = np.arange(len(batch.weights)), functools.partial(totals, params, batch)
-        half, ones = len(rows) // 2, jnp.ones(len(rows))
+        of, ones = functools.partial(totals, params, batch), jnp.ones(len(rows))
         parts = merge(of(rows[:half], ones[:half]), of(rows[half:], ones[half:]))
-        counts = np.r_[np.tile([0, 0, 3], len(rows) // 3), np.ones(len(rows) % 3, int)]
         weighted = of(rows, jnp.asarray(counts, ones.dtype))
-        return (of(rows, ones), parts), (weighted, of(rows.repeat(counts), ones))
+        return (of(rows, ones), parts), (weighted, of(copies, jnp.ones(len(copies))))
 
     split, repeated = (_first_difference(*pair) for pair in compare(params, batch))
     return {
