@@ -225,3 +225,18 @@ def test_covariates_are_matched_by_name():
     expected = design @ np.linalg.lstsq(design, CODES[:, 3])[0]
     np.testing.assert_allclose(predict_responses(fit, FRAME[["member", "age"]]), expected)
     assert "coefficients[intercept]  coefficients[age]" in str(fit)
+
+
+@pytest.mark.slow
+def test_cross_validation_holds_out_whole_sequences_of_labels():
+    parts = [FRAME[["city"]][start : start + 40] for start in (0, 40, 80)]
+    model, weights = jaxem.HMM(Categorical(), 1), [1.5, 1, 1]
+    found = jaxem.select([model], FRAME[["city"]], "cv", folds=3, lengths=[40] * 3, weights=weights)
+    counts = np.array(
+        [w * p["city"].value_counts()[CITIES] for w, p in zip(weights, parts, strict=True)]
+    )
+    others = counts.sum(axis=0) - counts
+    expected = -2 * (counts * np.log(others / others.sum(axis=1, keepdims=True))).sum()
+    assert found.table["cv"] == [pytest.approx(expected)]
+    with pytest.raises(ValueError, match="5 folds need at least 5 sequences, not 3"):
+        jaxem.select([model], parts, "cv")

@@ -59,7 +59,7 @@ def test_every_exported_model_and_family_is_in_the_table_and_in_a_fixture():
     assert [kind for kind in kinds if BUILT_IN.get(kind.__name__) is not kind] == []
     assert all(BUILT_IN[kind.__name__] is kind for kind in BUILT_IN.values())
     saved = {name for path in FILES for name, _ in attributes(jaxem.load(path).model)}
-    assert {kind.__name__ for kind in kinds} - saved <= {"HMM"}
+    assert {kind.__name__ for kind in kinds} - saved == set()
     assert {path.stem for path in NEWEST.glob("*.jaxem")} == set(CASES)
     assert set(migrations.MIGRATIONS) == set(range(1, saving.VERSION))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,7 @@ def select(
     *,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
     n_init: int | None = None,
     seed: Any = 0,
     tol: float | None = None,
@@ -91,7 +92,7 @@ def select(
         criterion: "bic", "icl" or "aic"; "cv", which is -2 × the held-out log-likelihood; "elbow",
             the bend in k-means' log inertia; or "lrt", which steps along nested models for as long
             as `likelihood_ratio_test` rejects at the 5% level.
-        folds: The number of folds for "cv".
+        folds: The number of folds for "cv". A sequence is held out whole.
         n_boot: The number of bootstrap samples in each test for "lrt".
     """
     models, criterion = list(models), one_of("criterion", criterion, CRITERIA)
@@ -100,7 +101,8 @@ def select(
     n_init = None if n_init is None else whole_number("n_init", n_init)
     options = {"tol": tol, "max_iter": max_iter, "algorithm": algorithm}
     with own_the_cores(), Monitor("select", progress) as monitor:
-        rows = prepare(models, data, weights=weights, labels=labels, dtype=dtype, lenient=True)
+        given = {"weights": weights, "labels": labels, "lengths": lengths}
+        rows = prepare(models, data, dtype=dtype, lenient=True, **given)
         rng = np.random.default_rng(seed)
 
         def sweep(part: Dataset, by: str) -> list[Fit | None]:
@@ -154,25 +156,32 @@ def _cross_validate(
     folds: int,
     rng: np.random.Generator,
 ) -> list[float]:
-    """A weight counts copies of a row, so whole weights are dealt among the folds as copies are."""
-    if whole_number("folds", folds, 2) > max(len(data), data.total_weight):
-        raise ValueError(f"{folds} folds need at least {folds} rows, not {len(data)}")
-    held = np.eye(folds)[rng.permutation(len(data)) % folds] * data.counts[:, None]
-    if data.weights is not None and not (data.weights % 1).any():
-        held += (
-            rng.multinomial(data.weights.astype(int) - 1, np.full(folds, 1 / folds))
-            - held
-            + (held > 0)
-        )
+    """-2 × the log-likelihood of each fold, under the fits to the others."""
     total: Any = 0.0
-    for out in held.T:
+    for out in _deal(data, whole_number("folds", folds, 2), rng):
         train, test = np.flatnonzero(data.counts > out), np.flatnonzero(out)
         if len(test):
-            fits = sweep(data.take(train, (data.counts - out)[train]))
-            x = data.x[test]
-            scores = [out[test] @ f._log_prob_of_codes(x) if f else np.nan for f in fits]
+            fits, held = sweep(data.take(train, (data.counts - out)[train])), data.take(test)
+            scores = [
+                out[test] @ fit._log_prob_of_codes(held.x, held.lengths) if fit else np.nan
+                for fit in fits
+            ]
             total = total - 2 * np.array(scores)
     return total.tolist()
+
+
+def _deal(data: Dataset, folds: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Each row's weight in each fold. A whole weight counts copies, which are dealt one by one."""
+    unit, remedy, counts = "rows", "", data.counts
+    if data.lengths is not None:
+        unit, remedy, counts = "sequences", "; cut long ones with lengths=", counts[data.ends - 1]
+    if folds > max(len(counts), counts.sum()):
+        raise ValueError(f"{folds} folds need at least {folds} {unit}, not {len(counts)}{remedy}")
+    first = np.eye(folds)[rng.permutation(len(counts)) % folds]
+    held = first * counts[:, None]
+    if data.weights is not None and not (counts % 1).any():
+        held = first + rng.multinomial(counts.astype(int) - 1, np.full(folds, 1 / folds))
+    return (out if data.lengths is None else np.repeat(out, data.lengths) for out in held.T)
 
 
 def _elbow(fits: Sequence[Fit | None]) -> tuple[list[float], list[float]]:

@@ -12,6 +12,7 @@ from jaxem.families.known import Constant, Uniform
 from jaxem.families.linear_regression import LinearRegression
 from jaxem.families.log_normal import LogNormal
 from jaxem.families.logistic_regression import LogisticRegression
+from jaxem.families.low_rank import LowRankGaussian
 from jaxem.families.multinomial import Multinomial
 from jaxem.families.negative_binomial import NegativeBinomial
 from jaxem.families.numpyro import from_numpyro
@@ -37,6 +38,7 @@ __all__ = [
     "LinearRegression",
     "LogNormal",
     "LogisticRegression",
+    "LowRankGaussian",
     "Multinomial",
     "NegativeBinomial",
     "Poisson",

@@ -61,6 +61,6 @@ class Portable:
     def _saved(self) -> dict[str, Any]:
         return saving.fields_of(self)
 
-    def _log_prob_of_codes(self: Any, rows: np.ndarray) -> np.ndarray:
+    def _log_prob_of_codes(self: Any, rows: np.ndarray, lengths: Any = None) -> np.ndarray:
         """The log density of rows whose categories are known to be coded."""
-        return dataclasses.replace(self, names=None).log_prob(rows)
+        return dataclasses.replace(self, names=None).log_prob(rows, lengths=lengths)

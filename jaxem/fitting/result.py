@@ -155,7 +155,7 @@ class Fit(Density):
         if isinstance(source := self._lasting_source(), Record):
             totals = {name: float(total) for name, total in source.totals.items()}
             return fields | {"history": source.history, "totals": totals}
-        kept = ("x", "weights", "labels", "index", "n_given")
+        kept = ("x", "weights", "labels", "index", "n_given", "lengths")
         return fields | {"rows": {name: getattr(source.data, name) for name in kept}}
 
 

@@ -89,9 +89,8 @@ def _source(fields: dict[str, Any]) -> Record | Deferred:
     if "rows" not in fields:
         return Record(fields.pop("history"), dict(fields.pop("totals")))
     rows = fields.pop("rows")
-    data = read(rows["x"], weights=rows["weights"], labels=rows["labels"], dtype=fields["dtype"])
-    places = {"index": rows["index"], "n_given": rows["n_given"], "names": fields["names"]}
-    return Deferred(evaluate, dataclasses.replace(data, **places))
+    data = read(rows.pop("x"), dtype=fields["dtype"])
+    return Deferred(evaluate, dataclasses.replace(data, names=fields["names"], **rows))
 
 
 def _disagreement(result: Density, rows: np.ndarray, log_prob: np.ndarray) -> str | None:

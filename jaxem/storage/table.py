@@ -3,7 +3,7 @@ point the old name at the new class and add the new name."""
 
 from jaxem import families
 from jaxem.core import constraints
-from jaxem.families import low_rank, numpyro, regression, von_mises_fisher
+from jaxem.families import numpyro, regression, von_mises_fisher
 from jaxem.models import (
     analysers,
     bayesian,
@@ -46,6 +46,7 @@ BUILT_IN: dict[str, type] = {
     "LinearRegression": families.LinearRegression,
     "LogNormal": families.LogNormal,
     "LogisticRegression": families.LogisticRegression,
+    "LowRankGaussian": families.LowRankGaussian,
     "Multinomial": families.Multinomial,
     "NegativeBinomial": families.NegativeBinomial,
     "Poisson": families.Poisson,
@@ -57,7 +58,6 @@ BUILT_IN: dict[str, type] = {
     "VonMisesFisher": families.VonMisesFisher,
     # Their parts
     "Centroid": kmeans.Centroid,
-    "LowRankGaussian": low_rank.LowRankGaussian,
     "Nested": nested.Nested,
     "NumPyroFamily": numpyro.NumPyroFamily,
     "Prior": families.Prior,
