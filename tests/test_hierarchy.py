@@ -42,8 +42,9 @@ def diana_by_hand(distances):
 
 
 @pytest.mark.parametrize("linkage", LINKAGES)
-def test_linkages_match_scipy(linkage):
-    x = scattered()
+@pytest.mark.parametrize("n_columns", [3, 40])
+def test_linkages_match_scipy(linkage, n_columns):
+    x = scattered(d=n_columns)
     for metric in ["euclidean"] + ["cityblock", "chebyshev", "cosine"] * (linkage != "ward"):
         expected = scipy_hierarchy.linkage(x, linkage, metric)
         found = agglomerate(x, linkage, metric=metric).linkage_matrix

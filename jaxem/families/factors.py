@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core.batch import Batch
+from jaxem.core.data import Dataset
 from jaxem.core.linalg import diagonal, factorise, outer
 from jaxem.core.model import Params
 from jaxem.core.posteriors import Normal
@@ -21,6 +22,7 @@ from jaxem.core.summary import Summary
 
 DEFAULT_FLOOR = 1e-8
 
+_MOST_SUMS = 2**26
 _LOG_2PI = math.log(2 * math.pi)
 
 
@@ -56,8 +58,8 @@ class _Scaled(NamedTuple):
 
     def information(self) -> Float[Array, "#row factor factor"]:
         """AᵀA over each row's observed cells."""
-        if len(self.seen) == 1:
-            return ((self.seen.T * self.loadings).T @ self.loadings)[None]
+        if len(self.seen) == 1 or _is_bulky(self.loadings):
+            return jax.lax.map(lambda s: (s[:, None] * self.loadings).T @ self.loadings, self.seen)
         return jnp.tensordot(self.seen, outer(self.loadings), 1)
 
     def log_joint(self, z: Float[Array, "row factor"]) -> Float[Array, " row"]:
@@ -143,7 +145,10 @@ def completions(params: Params, q: Normal) -> tuple[Array, Array]:
     """The mean μ + Wm and the variance diag(WCWᵀ) + Ψ of every cell, were it missing."""
     loadings = jnp.asarray(params["loadings"], wide())
     mean = params["mean"][None] + q.mean @ loadings.T
-    variance = ((loadings[None] @ q.covariance) * loadings[None]).sum(axis=2)
+    if len(q.covariance) == 1 or _is_bulky(loadings):
+        variance = jax.lax.map(lambda c: (loadings @ c * loadings).sum(axis=1), q.covariance)
+    else:
+        variance = jnp.tensordot(q.covariance, outer(loadings), ((1, 2), (1, 2)))
     return mean, jnp.broadcast_to(variance + _noise_sd(params)[None] ** 2, mean.shape)
 
 
@@ -172,6 +177,15 @@ def floors(summary: Summary, floor: Any, is_spherical: bool) -> Any:
     return least + float(jnp.finfo(wide()).eps) ** 1.5 * variance
 
 
+def check_size(data: Dataset, n_factors: int) -> None:
+    """Refuse a fit whose statistics cannot be held: missing cells need a q×q matrix per column."""
+    if data.missing and n_factors > (most := math.isqrt(_MOST_SUMS // data.n_columns)):
+        raise ValueError(
+            f"with missing cells, {data.n_columns:,} columns leave room for {most} components, not "
+            f"{n_factors}; ask for fewer, or fill the cells"
+        )
+
+
 def count_parameters(n_columns: int, n_factors: int, n_noises: int, n_models: int = 1) -> int:
     """Ψ, and each model's μ and W up to a rotation; at most as many as free covariances have."""
     in_loadings = n_columns * n_factors - n_factors * (n_factors - 1) // 2
@@ -182,6 +196,11 @@ def count_parameters(n_columns: int, n_factors: int, n_noises: int, n_models: in
 def width(n_columns: int, n_factors: int) -> int:
     """Numbers per row. Long rows count for less, as each block also adds D×q sums to the total."""
     return min(2 * n_columns, max(2048, n_columns // 16)) + 4 * n_factors + min(n_factors, 16) ** 2
+
+
+def _is_bulky(loadings: Array) -> bool:
+    """Whether a q×q matrix for every column is too much to hold for the sake of one product."""
+    return loadings.size * loadings.shape[1] > _MOST_SUMS // 4
 
 
 def _scaled(params: Params, batch: Batch) -> _Scaled:

@@ -14,6 +14,7 @@ MOST_ROWS = 1_000_000
 _SPELLINGS = {"chebyshev": "chebychev"}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ASSUMED_MEMORY = 2**33
+_SMALL_MATRIX = 2**27
 
 
 def agglomerate(data: Any, linkage: str = "ward", *, metric: str = "euclidean") -> Tree:
@@ -45,8 +46,11 @@ def agglomerate(data: Any, linkage: str = "ward", *, metric: str = "euclidean") 
             "'single', which store none, or cluster a sample"
         )
 
+    # Ward without a matrix measures most pairs several times, which is slow for long rows.
+    is_worth_storing = linkage == "ward" and rows.n_columns > 32 and needed <= _SMALL_MATRIX
+
     def merges_of(points: Points) -> Merges:
-        if stores_distances:
+        if stores_distances or is_worth_storing:
             return fastcluster.linkage(pdist(points, metric), linkage, preserve_input=False)
         return fastcluster.linkage_vector(points, linkage, _SPELLINGS.get(metric, metric))
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from jaxem.core.data import Dataset
 from jaxem.core.model import Params
-from jaxem.families.factors import DEFAULT_FLOOR
+from jaxem.families.factors import DEFAULT_FLOOR, check_size
 from jaxem.families.low_rank import LowRankGaussian
 from jaxem.models.gmm import GMM
 from jaxem.models.mixture import Mixture
@@ -39,6 +40,11 @@ class MixtureOfFactorAnalysers(Mixture):
         super().__init__(LowRankGaussian(n_factors, noise, floor), n_components, **options)
 
     impute: Any = GMM.impute
+
+    def validate_for_fit(self, data: Dataset) -> None:
+        """A mixture's checks, and that the statistics can be held."""
+        super().validate_for_fit(data)
+        check_size(data, self.family.n_factors)
 
     def conclude(self, params: Params, mean_evidence: Any) -> Params:
         """θ with each component's loadings in the form that `FactorAnalysis` gives."""

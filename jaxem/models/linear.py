@@ -37,7 +37,7 @@ class LinearGaussian(LatentVariableModel):
     def __init__(self, n_components: int, *, floor: float = factors.DEFAULT_FLOOR) -> None:
         self.n_factors: Any = whole_number("the number of components", n_components)
         self.floor = number("floor", floor, strict=True)
-        self._spread: Any = 1.0
+        self._spread: Any = np.ones(1)
         self._floors: Any = 0.0
         self._weight: Any = 1.0
 
@@ -70,7 +70,7 @@ class LinearGaussian(LatentVariableModel):
 
     def maximise(self, params: Params, stats: factors.Sums) -> Params:
         """The M-step, with z's own mean and covariance fitted too."""
-        return factors.restandardised(self.m_step(params, stats), stats)
+        return self._refreshed(factors.restandardised(self.m_step(params, stats), stats))
 
     def expected_log_joint(self, params: Params, batch: Batch, q: Normal) -> Float[Array, " row"]:
         """E_q[log N(z | 0, I) + log N(x | μ + Wz, Ψ)]."""
@@ -85,13 +85,14 @@ class LinearGaussian(LatentVariableModel):
     def validate_for_fit(self, data: Dataset) -> None:
         """The data must vary, and have a row and a column for each component."""
         if data.labels is not None:
-            raise TypeError(f"labels need a discrete latent variable, and {self!r} has none")
+            self.start_from_labels(data.labels, data)
         most, wanted = min(len(data), data.n_columns), self.count(len(data), data.n_columns)
         if wanted > most:
             raise ValueError(
                 f"{wanted} components need as many rows and columns, but the data is "
                 f"{len(data)} by {data.n_columns}; ask for at most {most}"
             )
+        factors.check_size(data, wanted)
         if not data.summary.variance.any():
             raise ValueError("every column is constant, so there is no variance to explain")
 
@@ -122,19 +123,28 @@ class LinearGaussian(LatentVariableModel):
         check(self.constraints_of(params), params, "init")
         return Start(params)
 
+    def start_from_labels(self, labels: np.ndarray, data: Dataset) -> Start:
+        """There is none."""
+        raise TypeError(f"labels need a discrete latent variable, and {self!r} has none")
+
     def project(self, params: Params) -> Params:
         """θ with the noise at or above its floor."""
-        return params | {"noise_variance": jnp.maximum(params["noise_variance"], self._floors)}
+        noise = jnp.maximum(params["noise_variance"], self._floors)
+        return self._refreshed(params | {"noise_variance": noise})
+
+    def _refreshed(self, params: Params) -> Params:
+        """Any derived entries follow θ as it moves, so that they have standard errors too."""
+        if len(params) == len(ESTIMATED):
+            return params
+        return self.conclude(params, 0.0) | {name: params[name] for name in ESTIMATED}
 
     # For the engine
 
     def constraints_of(self, params: Params) -> Any:
-        """The noise is positive. Whatever `conclude` derives is only carried along."""
+        """The noise is positive. Whatever `conclude` derives has no freedom of its own."""
         return dict.fromkeys(params, held()) | {
             "mean": real(scale=self._spread),
-            "loadings": real(
-                scale=self._spread if np.ndim(self._spread) == 0 else self._spread[:, None]
-            ),
+            "loadings": real(scale=self._spread[:, None]),
             "noise_variance": positive(),
         }
 

@@ -1,7 +1,7 @@
 """Principal components: the probabilistic model, and the classical analysis that solves it."""
 
 import numbers
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params, Start
+from jaxem.core.summary import Summary
 from jaxem.families import factors
 from jaxem.models.linear import LinearGaussian
 from jaxem.models.rotation import signs
@@ -105,6 +106,7 @@ class PCA(PPCA):
         self.n_factors = self.n_factors if is_counted else None
         self.share = float(wanted) if is_share else None
         self.whiten = bool(whiten)
+        self._eps = 0.0
 
     @property
     def scored_apart(self) -> bool:
@@ -114,6 +116,16 @@ class PCA(PPCA):
     def count(self, n_rows: int, n_columns: int) -> int:
         """As many as were asked for, or else as many as there can be."""
         return self.n_factors or min(n_rows, n_columns)
+
+    def validate_for_fit(self, data: Dataset) -> None:
+        """How many components a share needs is not known yet."""
+        is_unknown = self.share is not None and self.n_factors is None
+        PPCA.validate_for_fit(self.replace(n_factors=1) if is_unknown else self, data)
+
+    def adapt(self, summary: Summary) -> Self:
+        """Note how finely the cells are rounded, which bears on the rank."""
+        eps = float(np.finfo(np.float32 if summary.is_float32 else np.float64).eps)
+        return super().adapt(summary).replace(_eps=eps)
 
     def solve(self, data: Dataset, each: Each) -> tuple[Params, float] | None:
         """The eigenvectors of the covariance, unless cells are missing."""
@@ -127,7 +139,8 @@ class PCA(PPCA):
         deviance = (np.log(2 * np.pi * fitted) + variances / fitted).sum()
         deviance += n_left * np.log(2 * np.pi * noise) + spectrum.rest / noise
         params = self._explained(params, spectrum.axes, variances, spectrum.columns.sum())
-        params = _with_whitening(params, variances > _rounding(spectrum, data.x.dtype))
+        eps = np.finfo(np.float32 if data.x.dtype == np.float32 else np.float64).eps
+        params = _with_whitening(params, spectrum.columns, float(eps), 0.0)
         return params, -data.total_weight * float(deviance) / 2
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
@@ -135,7 +148,9 @@ class PCA(PPCA):
         if self.share is None or self.n_factors:
             return super().first_start(data, rng)
         count = len(decompose(Rows(data), self.share).variances) + 1
-        return Start(self.closed_form(decompose(Rows(data), min(count, len(data), data.n_columns))))
+        model = self.replace(n_factors=min(count, len(data), data.n_columns))
+        model.validate_for_fit(data)
+        return model.first_start(data, rng)
 
     def conclude(self, params: Params, mean_evidence: Any) -> Params:
         """`PPCA`'s, with only the components that the share needs."""
@@ -150,8 +165,8 @@ class PCA(PPCA):
                 noise = np.array(params["noise_variance"] + gained)
                 smaller = params | {"loadings": kept, "noise_variance": noise}
                 params = super().conclude(smaller, mean_evidence)
-        variances = (params["loadings"] ** 2).sum(axis=0) + params["noise_variance"]
-        return _with_whitening(params, variances > 2 * self._floors)
+        columns = (params["loadings"] ** 2).sum(axis=1) + params["noise_variance"]
+        return _with_whitening(params, columns, self._eps, 4 * self._floors)
 
     def transform(self, params: Params, batch: Batch) -> Float[Array, "row factor"]:
         """Each row's coordinates along the components, with missing cells imputed first."""
@@ -172,15 +187,16 @@ class PCA(PPCA):
         return f"PCA({', '.join(shown + ['whiten=True'] * self.whiten + self._options())})"
 
 
-def _with_whitening(params: Params, is_real: Any) -> Params:
+def _with_whitening(params: Params, columns: Any, eps: Any, least: Any) -> Params:
+    """Add 1 / sd, or 0 where rounding could account for a component's variance.
+
+    Args:
+        columns: The variance of each column.
+        eps: The precision of the cells.
+        least: A variance that counts as none.
+    """
     variances = params["explained_variance"]
-    where = variances.__array_namespace__().where
+    in_cells = params["components"] ** 2 @ (eps * (abs(params["mean"]) + 4 * columns**0.5)) ** 2
+    in_svd = float(64 * np.finfo(np.float64).eps) ** 2 * columns.sum()
+    is_real, where = variances > in_cells + in_svd + least, variances.__array_namespace__().where
     return params | {"whitening": where(is_real, where(is_real, variances, 1) ** -0.5, 0)}
-
-
-def _rounding(spectrum: Spectrum, dtype: np.dtype) -> Float[np.ndarray, " axis"]:
-    """The variance along each axis that rounding, of the cells or in the SVD, could account for."""
-    fine = np.finfo(np.float64).eps
-    eps = float(np.finfo(dtype).eps) if dtype.kind == "f" else fine
-    in_cells = (eps * (np.abs(spectrum.mean) + 4 * np.sqrt(spectrum.columns))) ** 2
-    return spectrum.axes**2 @ in_cells + (64 * fine) ** 2 * spectrum.columns.sum()
