@@ -340,3 +340,16 @@ def test_a_missing_step_is_imputed_from_its_neighbours(fitted):
     x[20:23] = np.nan
     expected = fit.posterior(x, lengths=LENGTHS)[20:23] @ fit.params["mean"].ravel()
     np.testing.assert_allclose(fit.impute(x, lengths=LENGTHS)[20:23], expected)
+
+
+@pytest.mark.slow
+def test_robust_errors_go_by_whole_sequences():
+    """Each sequence repeats one value, so its 8 rows say no more than one of them."""
+    values = np.random.default_rng(0).normal(size=40)
+    x = np.repeat(values, 8).reshape(40, 8, 1)
+    fit = jaxem.fit(HMM(Gaussian("diag"), 1), x)
+    for method, rtol in (("sandwich", 1e-6), ("bootstrap", 0.2)):
+        errors = jaxem.standard_errors(fit, x, method=method, n_boot=100)
+        np.testing.assert_allclose(errors["mean"], values.std() / np.sqrt(40), rtol=rtol)
+    with pytest.raises(ValueError, match="needs at least 10, but the data has 5"):
+        jaxem.standard_errors(jaxem.fit(fit.model, x[:5]), x[:5], method="bootstrap")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.analysis.resampling import unit_counts
 from jaxem.core.arguments import whole_number
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel
@@ -40,6 +41,7 @@ def likelihood_ratio_test(
     data: Any,
     *,
     weights: Any = None,
+    lengths: Any = None,
     n_boot: int = 99,
     seed: Any = 0,
     progress: bool = True,
@@ -48,10 +50,10 @@ def likelihood_ratio_test(
 
     The real data and each of `n_boot` drawn from the fitted null get the same search, so that
     neither is favoured. A degenerate alternative gains nothing. Drawn data has the real data's
-    missing cells. Weights must be whole numbers.
+    missing cells, and its `lengths` if it is sequences. Weights must be whole numbers.
     """
     with own_the_cores(), Monitor("bootstrap", progress) as monitor:
-        rows = prepare([null, alternative], data, weights=weights)
+        rows = prepare([null, alternative], data, weights=weights, lengths=lengths)
         return ratio_test(null, alternative, rows, whole_number("n_boot", n_boot), seed, monitor)
 
 
@@ -78,11 +80,18 @@ def ratio_test(
         ), small
 
     statistic, fitted = gain(data, first)
-    is_missing = np.repeat(np.isnan(data.x), data.counts.astype(int), axis=0)
+    is_missing, copies, lengths = np.isnan(data.x), unit_counts(data).astype(int), None
+    if data.lengths is None:
+        is_missing = is_missing.repeat(copies, axis=0)
+    else:
+        parts, lengths = np.split(is_missing, data.ends[:-1]), data.lengths.repeat(copies)
+        is_missing = np.vstack([parts[i] for i in np.arange(len(parts)).repeat(copies)])
 
     def replicate(rng: np.random.Generator) -> float:
-        drawn = np.where(is_missing, np.nan, fitted.sample(len(is_missing), seed=rng))
-        return gain(dataclasses.replace(read(drawn), dtype=data.dtype, names=data.names), rng)[0]
+        sizes = [len(is_missing)] if lengths is None else lengths.tolist()
+        drawn = np.vstack([fitted.sample(n, seed=rng) for n in sizes])
+        rows = read(np.where(is_missing, np.nan, drawn), lengths=lengths)
+        return gain(dataclasses.replace(rows, dtype=data.dtype, names=data.names), rng)[0]
 
     replicates = np.array([replicate(others[0]), *parallel_map(replicate, others[1:])])
     return RatioTest(

@@ -6,10 +6,12 @@ The entries are treated as if they were all free. `tangents` then says how they 
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxem.analysis.resampling import unit_counts
 from jaxem.core.batch import Batch
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.engine.driver import Driver
@@ -24,7 +26,7 @@ class Information(NamedTuple):
         gradient: The objective's gradient.
         observed: Minus its Hessian.
         complete: Minus the Hessian of Q, which is what observing Z too would give.
-        scatter: Σ w·ssᵀ over the rows' scores s, about their mean.
+        scatter: Σ w·ssᵀ over the scores s of the rows, or of whole sequences, about their mean.
         pull: The root of Σ w·s² for each entry. Times a move, it is a size that has no units.
     """
 
@@ -44,15 +46,16 @@ def information(driver: Driver, params: Params, basis: np.ndarray | None = None)
     """Differentiate the objective block by block: along the columns of `basis`, or each entry."""
     size = sum(map(np.size, jax.tree.leaves(params)))
     basis = np.eye(size) if basis is None else basis
-    score, observed, complete, products = jax.device_get(driver.total(_of_rows, params, basis.T))
+    sums = jax.device_get(driver.total(_of_rows, params, basis.T))
+    score, observed, complete, squares, products = sums
     of_prior = compiled(_of_prior, brief=True)
     slope, curvature = jax.device_get(of_prior(driver.model, params, basis.T))
     found = Information(
         gradient=score + slope @ basis,
         observed=-(observed + curvature) @ basis,
         complete=-(complete + curvature) @ basis,
-        scatter=products - np.outer(score, score) / driver.data.total_weight,
-        pull=np.diag(products),
+        scatter=products - np.outer(score, score) / unit_counts(driver.data).sum(),
+        pull=squares,
     )
     if not all(np.isfinite(part).all() for part in found):
         raise ValueError(
@@ -93,7 +96,12 @@ def _of_rows(
         return observed, complete, rows
 
     observed, complete, scores = jax.lax.map(jax.linearize(slopes, theta)[1], directions)
-    return scores @ w, observed, complete, (scores * w[None]) @ scores.T
+    sums = (scores @ w, observed, complete, scores**2 @ w)
+    if batch.is_first is not None:  # Only whole sequences are independent.
+        unit = jnp.cumsum(batch.is_first) - 1
+        scores = jax.ops.segment_sum(scores.T, unit, len(w)).T
+        w = jax.ops.segment_sum(w * batch.is_first, unit, len(w))
+    return *sums, (scores * w[None]) @ scores.T
 
 
 def _of_prior(model: LatentVariableModel, params: Params, directions: Array) -> tuple[Array, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxem.core.batch import Batch
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.engine.driver import Driver
 from jaxem.engine.loop import make_settings
@@ -16,11 +17,24 @@ from jaxem.engine.verdict import Status
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 
 
-def refits(driver: Driver, params: Params, n_boot: int, seed: object) -> list[Params]:
-    """θ for each of `n_boot` resamples, less those whose fit failed or collapsed.
+def unit_counts(data: Dataset) -> np.ndarray:
+    """The weight of each independent unit: a row, or a whole sequence."""
+    return data.counts if data.lengths is None else data.counts[data.ends - 1]
 
-    A resample is a new count for each row. Every refit thus has one shape, and one program.
-    """
+
+def resample(data: Dataset, rng: np.random.Generator) -> Dataset:
+    """A new count for each unit. Every resample thus has one shape, and one program."""
+    own = unit_counts(data)
+    counts = rng.multinomial(int(own.sum()), own / own.sum()).astype(float)
+    if data.lengths is not None:
+        return dataclasses.replace(data, weights=counts.repeat(data.lengths))
+    # An undrawn row may become impossible, and 0 × -∞ is NaN, so a drawn one stands in for it.
+    rows = np.where(counts > 0, np.arange(len(data)), counts.argmax())
+    return dataclasses.replace(data.take(rows, counts), index=data.index)
+
+
+def refits(driver: Driver, params: Params, n_boot: int, seed: object) -> list[Params]:
+    """θ for each of `n_boot` resamples, less those whose fit failed or collapsed."""
     model, data = driver.model, driver.data
     if (is_fraction := data.counts % 1 != 0).any():
         row = int(is_fraction.argmax())
@@ -32,11 +46,7 @@ def refits(driver: Driver, params: Params, n_boot: int, seed: object) -> list[Pa
     was_sound = not model.flaws(params, data)
 
     def refit(rng: np.random.Generator) -> Params | None:
-        counts = rng.multinomial(int(data.total_weight), data.counts / data.total_weight)
-        # An undrawn row may become impossible, and 0 × -∞ is NaN, so a drawn one stands in for it.
-        rows = np.where(counts > 0, np.arange(len(data)), counts.argmax())
-        sample = dataclasses.replace(data.take(rows, counts.astype(float)), index=data.index)
-        own = Driver(model, sample, Start(params), driver.monitor, data)
+        own = Driver(model, resample(data, rng), Start(params), driver.monitor, data)
         path = own.advance(own.begin(Start(params), settings), settings)
         if path.status != Status.CONVERGED or (was_sound and model.flaws(path.params, data)):
             return None
@@ -58,6 +68,8 @@ def aligned(driver: Driver, params: Params, reference: Params) -> Params:
     if (order == np.arange(k)).all():
         return params
     reordered = jax.tree.map(lambda a: a[order] if a.shape[:1] == (k,) else a, params)
+    if model.sequential and "transitions" in params:  # Both of its axes are states.
+        reordered["transitions"] = reordered["transitions"][:, order]
     # Known labels or fixed values tell components apart, and then a new order is another fit.
     settings = make_settings(model, None, 0, "em")
     projected = jax.device_get(compiled(type(model).project, brief=True)(model, reordered))

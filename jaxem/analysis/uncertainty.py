@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxem.analysis.information import Information, information, restricted
-from jaxem.analysis.resampling import refits
+from jaxem.analysis.resampling import refits, unit_counts
 from jaxem.analysis.tangents import STILL, Tangents, reported_entries, tangents
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
@@ -30,6 +30,7 @@ _LEAST_SHARE = 1e-6
 
 _SINGULAR = 1e-6
 _MOST_NAMED = 12
+_FEWEST_SEQUENCES = 10
 
 
 class StandardErrorWarning(UserWarning):
@@ -61,7 +62,7 @@ def standard_errors(
         lengths: Those of its sequences.
         method: "observed" inverts the observed information H, and trusts the model. "sandwich"
             is H⁻¹(Σ ssᵀ)H⁻¹ for the rows' scores s, and "bootstrap" refits to resampled rows;
-            those two trust only that rows are independent.
+            those two trust only that rows, or whole sequences, are independent.
         n_boot: The number of resamples.
         seed: The same seed gives the same resamples.
         progress: Whether work of more than two seconds shows a progress bar.
@@ -72,6 +73,12 @@ def standard_errors(
     _check_method(model, one_of("method", method, METHODS))
     with own_the_cores(), Monitor("standard errors", progress) as monitor:
         driver, params = _optimum(fit, data, weights, labels, lengths, monitor)
+        n_units = unit_counts(driver.data).sum()
+        if model.sequential and method != "observed" and n_units < _FEWEST_SEQUENCES:
+            raise ValueError(
+                f"method={method!r} compares whole sequences and needs at least "
+                f"{_FEWEST_SEQUENCES}, but the data has {n_units:g}; use method='observed'"
+            )
         blank, notes = np.zeros(len(_flat(params))), []
         errors, reasons = (blank, {}) if model.hard else _analyse(driver, params, method)
         if method == "bootstrap":
