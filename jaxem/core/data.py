@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxem.core import sequences
 from jaxem.core.convert import Names, column_name, to_matrix
+from jaxem.core.source import Source, is_on_device
 from jaxem.core.summary import Summary, summarise
 
 LARGEST_VALUE = 1e150
@@ -18,12 +19,30 @@ LARGEST_VALUE = 1e150
 _SUMMARY_ROWS = 8192
 
 
+class Outline(NamedTuple):
+    """What is known in one place about rows that are not, over all processes.
+
+    Attributes:
+        stand_in: A uniform sample, weighted up to the whole, on which starts are made.
+        typical: The rows to summarise.
+        pick: Takes one value for each of this process's rows, and gives those of the stand-in.
+    """
+
+    stand_in: "Dataset"
+    typical: "Dataset"
+    n_rows: int
+    total_weight: float
+    n_missing: int
+    pick: Callable[[np.ndarray], np.ndarray]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     """Rows that passed validation, without those of weight 0.
 
     Attributes:
-        x: The rows, in the caller's dtype and memory layout.
+        x: The rows, in the caller's dtype and memory layout. They may be on an accelerator, or a
+            `Source`; a model's hooks for starts and flaws always get a NumPy array.
         dtype: The precision to compute in.
         weights: None if every row counts once.
         labels: Known components, with -1 for unknown.
@@ -33,9 +52,10 @@ class Dataset:
         missing: The most NaN cells in any one row.
         largest: The largest absolute value.
         lengths: For a sequential model, those of the sequences, whose rows lie end to end.
+        outline: Set if the rows are streamed, on devices or spread over hosts.
     """
 
-    x: np.ndarray
+    x: Any
     dtype: np.dtype
     weights: np.ndarray | None = None
     labels: np.ndarray | None = None
@@ -45,6 +65,7 @@ class Dataset:
     missing: int = 0
     largest: float = 0.0
     lengths: np.ndarray | None = None
+    outline: Outline | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -53,6 +74,16 @@ class Dataset:
     def n_columns(self) -> int:
         """The number of columns."""
         return self.x.shape[1]
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether each pass reads the rows again."""
+        return isinstance(self.x, Source)
+
+    @property
+    def is_ordered_only(self) -> bool:
+        """Whether reaching any one row takes a pass over those before it."""
+        return self.is_streamed and self.x.is_ordered_only
 
     @property
     def counts(self) -> np.ndarray:
@@ -72,37 +103,68 @@ class Dataset:
     @functools.cached_property
     def total_weight(self) -> float:
         """The number of observations."""
+        if self.outline:
+            return self.outline.total_weight
         return float(len(self) if self.weights is None else self.weights.sum())
 
     @functools.cached_property
     def n_missing(self) -> int:
         """The number of NaN cells."""
-        return sum(int(np.isnan(x).sum()) for _, x in _chunks(self.x)) if self.missing else 0
+        if self.outline:
+            return self.outline.n_missing
+        return sum(int((x != x).sum()) for x in self._chunks()) if self.missing else 0
 
     @functools.cached_property
     def summary(self) -> Summary:
-        """The data's location and scale, from a fixed sample if there are many rows."""
-        rows = np.arange(min(len(self), _SUMMARY_ROWS))
-        if len(self) > _SUMMARY_ROWS:
-            rows = np.sort(np.random.default_rng(0).choice(len(self), len(rows), replace=False))
-            # A column that looks constant or empty in the sample may vary in a few other rows.
-            for j in np.flatnonzero(~(np.fmax.reduce(x := self.x[rows]) > np.fmin.reduce(x))):
-                column = self.x[:, j]
-                rows = np.union1d(rows, [np.nanargmin(column), np.nanargmax(column)])
-        sample = self.take(rows) if len(rows) < len(self) else self
-        summary = summarise(np.asarray(sample.x), sample.counts, self.total_weight)
+        """The data's location and scale."""
+        summary = summarise(self.typical.x, self.typical.counts, self.total_weight)
         return summary._replace(is_float32=self.dtype == np.float32, names=self.names)
+
+    @functools.cached_property
+    def typical(self) -> "Dataset":
+        """The rows to summarise, in memory: a fixed sample if there are many."""
+        if self.outline:
+            return self.outline.typical
+        if len(rows := summary_rows(len(self))) == len(self):
+            return dataclasses.replace(self, x=np.asarray(self.x))
+        sample = self.take(rows).loaded()
+        if len(rare := self.rare_rows(sample.x)):
+            sample = self.take(np.union1d(rows, rare)).loaded()
+        return sample
+
+    @property
+    def stand_in(self) -> "Dataset":
+        """Rows in memory that stand for all, with the same summary: a sample, or the data."""
+        if self.outline is None:
+            return self
+        rows = dataclasses.replace(self.outline.stand_in, dtype=self.dtype)
+        vars(rows)["summary"] = self.summary
+        return rows
+
+    def rare_rows(self, sample: np.ndarray) -> np.ndarray:
+        """The rows with the extremes of each column that looks constant or empty in a sample."""
+        columns = np.flatnonzero(~(np.fmax.reduce(sample) > np.fmin.reduce(sample)))
+        best, rows = np.full((2, len(columns)), -np.inf), np.zeros((2, len(columns)), int)
+        start = 0
+        for x in self._chunks() if len(columns) else ():
+            for side, sign in enumerate((-1.0, 1.0)):
+                values = x.__array_namespace__().fmax(sign * x[:, columns], -np.inf)
+                top = np.asarray(values.max(axis=0))
+                if (is_new := top > best[side]).any():
+                    rows[side, is_new] = start + np.asarray(values.argmax(axis=0))[is_new]
+                    best[side, is_new] = top[is_new]
+            start += len(x)
+        return np.unique(rows[best > -np.inf])
+
+    def loaded(self) -> "Dataset":
+        """The same rows as a NumPy array."""
+        return dataclasses.replace(self, x=np.asarray(self.x), outline=None)
 
     def take(self, rows: Any, weights: np.ndarray | None = None) -> "Dataset":
         """Some of the rows, with new weights if given. A gap breaks a sequence in two."""
-        if weights is None and self.weights is not None:
-            weights = self.weights[rows]
-        labels = None if self.labels is None else self.labels[rows]
-        index = np.asarray(rows) if self.index is None else self.index[rows]
         lengths = None if self.lengths is None else sequences.lengths_among(self.ends, rows)
-        return dataclasses.replace(
-            self, x=self.x[rows], weights=weights, labels=labels, index=index, lengths=lengths
-        )
+        part = self._part(rows, self.x[rows], np.asarray(rows), lengths)
+        return part if weights is None else dataclasses.replace(part, weights=weights)
 
     def sample_rows(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """The positions of `size` rows drawn with equal chances, in runs if they are sequences."""
@@ -110,16 +172,24 @@ class Dataset:
             return sequences.sample_runs(self.lengths, size, rng)
         return np.sort(rng.choice(len(self), size, replace=False))
 
-    def window(self, start: int, stop: int) -> "Dataset":
-        """A run of consecutive rows, uncopied."""
-        stop = min(stop, len(self))
-        arrays: dict[str, Any] = {"x": self.x, "weights": self.weights, "labels": self.labels}
-        arrays = {name: a if a is None else a[start:stop] for name, a in arrays.items()}
-        index = np.arange(start, stop) if self.index is None else self.index[start:stop]
+    def window(self, start: int, stop: int, x: Any = None) -> "Dataset":
+        """A run of consecutive rows, uncopied. `x` holds them, if they have been read already."""
+        rows, lengths = slice(start, stop := min(stop, len(self))), None
         if self.lengths is not None:
             inner = self.ends[slice(*self.ends.searchsorted([start + 1, stop]))]
-            arrays["lengths"] = np.diff(np.r_[start, inner, stop])
-        return dataclasses.replace(self, **arrays, index=index)
+            lengths = np.diff(np.r_[start, inner, stop])
+        return self._part(rows, self.x[rows] if x is None else x, np.arange(start, stop), lengths)
+
+    def _part(self, rows: Any, x: Any, positions: np.ndarray, lengths: Any) -> "Dataset":
+        return dataclasses.replace(
+            self,
+            x=x,
+            weights=None if self.weights is None else self.weights[rows],
+            labels=None if self.labels is None else self.labels[rows],
+            index=positions if self.index is None else self.index[rows],
+            lengths=lengths,
+            outline=None,
+        )
 
     def edges(self, n_rows: int) -> list[int]:
         """Where to cut the rows into runs of `n_rows`. A sequence is never cut."""
@@ -130,7 +200,16 @@ class Dataset:
     def pieces(self, n_rows: int | None = None) -> Iterator["Dataset"]:
         """All the rows in order, as runs of `n_rows` that are in memory."""
         edges = self.edges(n_rows or max(1, (1 << 18) // self.n_columns))
-        return itertools.starmap(self.window, itertools.pairwise(edges))
+        runs = self.x.runs(edges) if self.is_streamed else [None] * (len(edges) - 1)
+        return (self.window(*at, x) for at, x in zip(itertools.pairwise(edges), runs, strict=True))
+
+    def _chunks(self) -> Iterator[Any]:
+        """The cells, in runs that suit the cache. An accelerator takes them at once."""
+        step = len(self) if is_on_device(self.x) else max(1, (1 << 18) // self.n_columns)
+        starts = range(0, len(self), step)
+        if self.is_streamed:
+            return self.x.runs([*starts, len(self)])
+        return (self.x[start : start + step] for start in starts)
 
     def expand(self, values: np.ndarray) -> np.ndarray:
         """One value for each of the caller's rows; a dropped row gets the first row's."""
@@ -142,7 +221,9 @@ class Dataset:
 
     def locate(self, is_bad: Any) -> tuple[str, int, float] | None:
         """The column's name, the row and the value of the first cell for which `is_bad` holds."""
-        for start, x in _chunks(self.x):
+        step = max(1, (1 << 18) // self.n_columns)
+        for start in range(0, len(self), step):
+            x = np.asarray(self.x[start : start + step])
             if (bad := np.asarray(is_bad(x))).any():
                 row, column = np.argwhere(bad)[0]
                 number = int(self.row_numbers[start + row])
@@ -160,7 +241,22 @@ class Dataset:
         return len(seen)
 
 
-def read(
+def summary_rows(n_rows: int) -> np.ndarray:
+    """The positions of the fixed sample from which that many rows are summarised."""
+    if n_rows <= _SUMMARY_ROWS:
+        return np.arange(n_rows)
+    return np.sort(np.random.default_rng(0).choice(n_rows, _SUMMARY_ROWS, replace=False))
+
+
+def read(data: Any, **options: Any) -> Dataset:
+    """Validate the user's data, and raise an error that names the cause and the place.
+
+    The options are those of `assemble`.
+    """
+    return check_cells(assemble(data, **options).loaded())
+
+
+def assemble(
     data: Any,
     *,
     weights: Any = None,
@@ -169,8 +265,13 @@ def read(
     dtype: Any = None,
     names: Names = None,
 ) -> Dataset:
-    """Validate the user's data, and raise an error that names the cause and the place."""
-    x, names = to_matrix(data, names)
+    """The data with its weights, labels and lengths checked, but not yet its cells."""
+    if isinstance(data, Source):
+        x, names = data, data.names
+    elif is_on_device(data) and data.ndim in (1, 2) and data.dtype in (np.float32, np.float64):
+        x, names = data.reshape(len(data), -1), None
+    else:
+        x, names = to_matrix(data, names)
     if x.size == 0:
         raise ValueError(f"the data is empty: it has {x.shape[0]} rows and {x.shape[1]} columns")
     if dtype is None:
@@ -187,8 +288,12 @@ def read(
         x, np.dtype(dtype), weights, labels, n_given=len(x), names=names, lengths=lengths
     )
     if weights is not None and not weights.all():
-        dataset = dataset.take(np.flatnonzero(weights))
-    return _check_cells(dataset)
+        rows = np.flatnonzero(weights)
+        lengths = None if lengths is None else lengths[weights[dataset.ends - 1] > 0]
+        dataset = dataset._part(
+            rows, x.only(rows) if dataset.is_streamed else x[rows], rows, lengths
+        )
+    return dataset
 
 
 def read_labels(labels: Any, n_rows: int, name: str, lowest: int) -> np.ndarray:
@@ -227,13 +332,14 @@ def _read_weights(weights: Any, n_rows: int, unit: str) -> np.ndarray:
     return values
 
 
-def _check_cells(data: Dataset) -> Dataset:
+def check_cells(data: Dataset) -> Dataset:
+    """The data with `missing` and `largest` filled in, unless a cell is infinite or too large."""
     missing, largest = 0, 0.0
-    for _, x in _chunks(data.x):
+    for x in data._chunks():
         extreme = max(-float(x.min()), float(x.max()))
         if np.isnan(extreme):
-            missing = max(missing, int(np.isnan(x).sum(axis=1).max()))
-            extreme = float(np.fmax.reduce(np.abs(x), axis=None, initial=0))
+            missing = max(missing, int((x != x).sum(axis=1).max()))
+            extreme = float(x.__array_namespace__().fmax(abs(x), 0).max())
         largest = max(largest, extreme)
     if largest > LARGEST_VALUE and (cell := data.locate(_is_too_large)):
         column, row, value = cell
@@ -244,8 +350,3 @@ def _check_cells(data: Dataset) -> Dataset:
 
 def _is_too_large(x: np.ndarray) -> np.ndarray:
     return np.abs(x) > np.float64(LARGEST_VALUE)
-
-
-def _chunks(x: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    size = max(1, (1 << 18) // x.shape[1])
-    return ((start, x[start : start + size]) for start in range(0, len(x), size))

@@ -312,7 +312,7 @@ class LatentVariableModel(Module):
 
     def forecast(
         self, params: Params, last: Any, steps: int
-    ) -> tuple["LatentVariableModel", list[Params]]:
+    ) -> tuple["LatentVariableModel", Sequence[Params]]:
         """A model of one future row and its θ at each step, from the `last` row of `filter`."""
         raise NotImplementedError(f"{type(self).__name__} does not define forecast; HMM does")
 

@@ -35,6 +35,7 @@ def join(model: Any, data: Any, lengths: Any) -> tuple[Any, Any]:
     if lengths is not None:
         raise ValueError("give either several sequences, or one array and lengths; not both")
     if not isinstance(data, list | tuple):
+        data = data if hasattr(data, "reshape") else np.asarray(data)
         return data.reshape(-1, data.shape[2]), np.full(len(data), data.shape[1])
     return _end_to_end(data), [len(part) for part in data]
 

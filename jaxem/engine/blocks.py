@@ -1,5 +1,6 @@
 """The data laid out in cache-sized blocks."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -126,7 +127,7 @@ def block_size(width: int, n_rows: int) -> int:
         most = max(2**26 // width, 1)
     most = 1 << (most.bit_length() - 1)
     n_blocks = -(-n_rows // most)
-    return min(most, _round_up(max(-(-n_rows // n_blocks), 8), steps=4))
+    return min(most, round_up(max(-(-n_rows // n_blocks), 8), steps=4))
 
 
 def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None = None) -> Blocks:
@@ -137,31 +138,13 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
     size, is_first = layout.size, None
     if data.lengths is not None:
         data, is_first = in_lanes(data, size // layout.lanes)
-    n_rows, n_columns = data.x.shape
-    n_used = -(-n_rows // size)
-    shape = (n_columns, size) if _rows_last(n_columns) else (size, n_columns)
-    dtype = min(data.dtype, wide())
-    capacity = capacity if capacity and capacity >= n_used else _round_up(n_used, steps=1)
-    x = _aligned((capacity, *shape), dtype)
-    by_row = x.swapaxes(1, 2) if _rows_last(n_columns) else x
+    n_used, dtype = -(-len(data) // size), min(data.dtype, wide())
+    capacity = capacity if capacity and capacity >= n_used else round_up(n_used, steps=1)
     # Subtract in the wider of the two precisions, from an origin that both can hold.
-    exact = np.result_type(data.x.dtype, dtype)
-    origin = origin.astype(min(exact, wide()))
-    step = max(1, 2**18 // (size * n_columns))
-
-    def fill(first: int) -> None:
-        rows = data.x[first * size : (first + step) * size]
-        if short := -len(rows) % size:
-            rows = np.concatenate([rows, np.broadcast_to(rows[-1], (short, n_columns))])
-        source = rows.reshape(-1, size, n_columns)
-        target, shift = by_row[first : first + len(source)], origin
-        if _rows_last(n_columns):
-            source, target, shift = source.swapaxes(1, 2), target.swapaxes(1, 2), origin[:, None]
-        np.subtract(source, shift, out=target, dtype=exact, casting="unsafe")
-
-    parallel_map(fill, range(0, n_used, step))
-    parts: tuple[Any, Any] = (x, origin.astype(wide()))
-    totals = (np.array(n_rows), np.array(data.total_weight, wide()))
+    origin = origin.astype(min(np.result_type(data.x.dtype, dtype), wide()))
+    lay_out = _on_device if isinstance(data.x, jax.Array) else _on_host
+    parts: tuple[Any, Any] = (lay_out(data.x, origin, capacity, size, dtype), origin.astype(wide()))
+    totals = (np.array(len(data)), np.array(data.total_weight, wide()))
     blocks = Blocks(*parts, *totals, None, None, None, data.missing)
     blocks = blocks.replace(
         weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
@@ -171,6 +154,41 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
         lanes=layout.lanes,
     )
     return to_device(blocks)
+
+
+def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dtype: Any) -> Any:
+    n_columns, exact = rows.shape[1], np.result_type(rows.dtype, dtype)
+    x = _aligned(
+        (capacity, *((n_columns, size) if _rows_last(n_columns) else (size, n_columns))), dtype
+    )
+    step = max(1, 2**18 // (size * n_columns))
+
+    def fill(first: int) -> None:
+        run = rows[first * size : (first + step) * size]
+        if short := -len(run) % size:
+            run = np.concatenate([run, np.broadcast_to(run[-1], (short, n_columns))])
+        source, shift = run.reshape(-1, size, n_columns), origin
+        if _rows_last(n_columns):
+            source, shift = source.swapaxes(1, 2), origin[:, None]
+        np.subtract(
+            source, shift, out=x[first : first + len(source)], dtype=exact, casting="unsafe"
+        )
+
+    parallel_map(fill, range(0, -(-len(rows) // size), step))
+    return x
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _on_device(rows: Array, origin: Array, capacity: int, size: int, dtype: Any) -> Any:
+    x = _split((rows - origin[None]).astype(dtype), capacity, size)
+    return x.swapaxes(1, 2) if _rows_last(len(origin)) else x
+
+
+def _split(values: Any, n_blocks: int, size: int, mode: str = "edge") -> Any:
+    if values is None:
+        return None
+    widths: Any = [(0, n_blocks * size - len(values))] + [(0, 0)] * (values.ndim - 1)
+    return jnp.pad(values, widths, mode).reshape(n_blocks, size, *values.shape[1:])
 
 
 def to_device(tree: Any) -> Any:
@@ -185,19 +203,12 @@ def to_device(tree: Any) -> Any:
 
 def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blocks:
     """Lay out a batch from within a traced function. Sequences take one block."""
-    n_rows, n_columns = batch.centred.shape
+    n_rows = len(batch.centred)
     size = size if batch.is_first is None else n_rows
-
-    def split(values: Any, mode: str = "edge") -> Any:
-        if values is None:
-            return None
-        padded = jnp.pad(values, [(0, -n_rows % size)] + [(0, 0)] * (values.ndim - 1), mode)
-        return padded.reshape(-1, size, *values.shape[1:])
-
+    split = functools.partial(_split, n_blocks=-(-n_rows // size), size=size)
     origin = origin.astype(batch.dtype)
-    x = split(batch.x - origin[None])
-    x = x.swapaxes(1, 2) if _rows_last(n_columns) else x
-    weights, labels = split(batch.weights, "constant"), split(batch.labels)
+    x = _on_device(batch.x, origin, -(-n_rows // size), size, batch.dtype)
+    weights, labels = split(batch.weights, mode="constant"), split(batch.labels)
     total = batch.weights.astype(wide()).sum()
     rest = (labels, batch.missing, split(batch.is_first), batch.lanes)
     return Blocks(x, origin.astype(wide()), n_rows, total, weights, None, *rest)
@@ -207,7 +218,7 @@ def _rows_last(n_columns: int) -> bool:
     return n_columns <= _MOST_COLUMNS_ROWS_LAST
 
 
-def _round_up(n: int, steps: int) -> int:
+def round_up(n: int, steps: int) -> int:
     """The next size at or above `n`, of `steps` sizes to each doubling."""
     unit = max(1, (1 << (n.bit_length() - 1)) // steps)
     return -(-n // unit) * unit

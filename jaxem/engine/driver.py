@@ -1,10 +1,12 @@
 """The iteration driven from the host, which adds threads, progress and Ctrl-C."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
@@ -14,7 +16,8 @@ from jaxem.engine.blocks import Blocks, layout_for, pack, to_device
 from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows, reduce_blocks
+from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows, reduce_all
+from jaxem.engine.shards import Shards, shard
 from jaxem.engine.verdict import Level, Settings, Status
 
 # Costs are rough nanoseconds on one core. They are estimated, never timed, so that what a fit
@@ -26,6 +29,11 @@ _SLOTS = 256
 
 # The second M-step from labels takes its moments about the right means.
 _STEPS_FROM_LABELS = 2
+
+
+Source = Blocks | Shards | HostPasses
+
+Watch = Callable[["Path"], None]
 
 
 class Path:
@@ -57,7 +65,8 @@ class Path:
 def pass_cost(width: int, data: Dataset) -> float:
     """About how many nanoseconds one core takes for one pass."""
     per_value = (1 + data.n_columns / 32) * data.dtype.itemsize / 3 * (1 + 2 * data.missing)
-    return _PASS_OVERHEAD + len(data) * width * per_value
+    n_rows = data.outline.n_rows if data.outline else len(data)
+    return _PASS_OVERHEAD + n_rows * width * per_value
 
 
 def origin_for(model: LatentVariableModel, data: Dataset) -> np.ndarray:
@@ -68,9 +77,9 @@ def origin_for(model: LatentVariableModel, data: Dataset) -> np.ndarray:
 class Driver:
     """Runs one model on one data set, from any number of starts.
 
-    Small data, and any data on an accelerator, takes many steps in each dispatch. Large data on a
-    CPU takes one at a time, shared among the cores. `example` is one of the starts, and `whole` is
-    the data of which `data` may be a sample.
+    Small data, and any data on an accelerator or a mesh, takes many steps in each dispatch.
+    Streamed data, and large data on a CPU, takes one at a time, shared among the cores. `example`
+    is one of the starts, and `whole` is the data of which `data` may be a sample.
     """
 
     def __init__(
@@ -80,20 +89,26 @@ class Driver:
         example: Start,
         monitor: Monitor,
         whole: Dataset,
+        mesh: Mesh | None = None,
     ) -> None:
-        self.model, self.data, self.monitor = model, data, monitor
+        self.model, self.data, self.monitor, self.mesh = model, data, monitor, mesh
         self.width = model.width(example.params, data.n_columns)
         self.cost = pass_cost(self.width, data)
         self.origin = origin_for(model, whole)
         self.layout = layout_for(self.width, data)
-        self.in_one_program = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
+        is_small = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
+        self.in_one_program = is_small and mesh is None and not data.is_streamed
         self._fresh: State | None = None
-        self.source: Blocks | HostPasses
+        self.source: Source
         if self.in_one_program:
             self.source = pack(data, self.origin, self.layout)
             if example.labels is not None and data.labels is None:
                 # One program then serves both to turn labels into a start and to go on from it.
                 self.source = self._labelled(np.full(len(data), -1))
+        elif data.is_streamed:
+            self.source = self._from_host(data, keep=False)
+        elif mesh is not None:
+            self.source = shard(data, self.origin, self.width, mesh)
         else:
             # Where laying out a piece is a small part of the work on it, keep no copy.
             is_light = self.width < 16 * data.n_columns or data.x.size < 2**23
@@ -109,25 +124,27 @@ class Driver:
         path = self._steps(path, settings._replace(checked=False), _STEPS_FROM_LABELS, source)
         return self._path(self.model.loosened(jax.tree.map(np.asarray, path.state.probe)))
 
-    def advance(self, path: Path, settings: Settings, n_steps: float = np.inf) -> Path:
-        """Go on for `n_steps` steps, or until the path stops."""
-        path = self._steps(path, settings, n_steps, self.source)
+    def advance(
+        self, path: Path, settings: Settings, n_steps: float = np.inf, watch: Watch | None = None
+    ) -> Path:
+        """Go on for `n_steps` steps, or until the path stops. `watch` sees each dispatch's end."""
+        path = self._steps(path, settings, n_steps, self.source, watch)
         while path.status == Status.DECREASED:
             fall, noise = path.objective - path.scalars.rejected, self._measure_noise(path)
             if not path.scalars.measured < fall <= noise:
                 break
-            path = self._steps(path.resumed(measured=noise), settings, n_steps, self.source)
+            path = self._steps(path.resumed(measured=noise), settings, n_steps, self.source, watch)
         return path
 
     def total(self, term: Term, *args: Any) -> Any:
         """`term(model, *args, batch)` merged over the data."""
         if isinstance(self.source, HostPasses):
             return self.source.total(term, self.model, *args)
-        reduce = compiled(reduce_blocks, term, brief=True)
-        return reduce((self.model, *args), self.source, 0, self.source.n_used)
+        return compiled(reduce_all, term, brief=True)((self.model, *args), self.source)
 
     def rows(self, term: Term, params: Params) -> Any:
         """`term(model, params, batch)` for every row."""
+        params = params if self.mesh is None else jax.device_get(params)
         return map_rows(term, (self.model, params), self.data, self.origin, self.width)
 
     def level(self, params: Params, settings: Settings) -> Level:
@@ -140,14 +157,19 @@ class Driver:
         return Path(self._fresh._replace(params=params, probe=params, fallback=params))
 
     def _steps(
-        self, path: Path, settings: Settings, n_steps: float, source: Blocks | HostPasses
+        self,
+        path: Path,
+        settings: Settings,
+        n_steps: float,
+        source: Source,
+        watch: Watch | None = None,
     ) -> Path:
         history = list(path.history)
         if isinstance(source, HostPasses):
             settings = jax.device_put(settings)
         while n_steps > 0 and path.status == Status.RUNNING:
             before = path.scalars
-            if isinstance(source, Blocks):
+            if not isinstance(source, HostPasses):
                 n = int(min(n_steps, _SLOTS, max(_ONE_DISPATCH / self.cost, 8)))
                 arguments = (self.model, path.state, settings, source, n)
                 state, objectives = compiled(iterate, _SLOTS, brief=True)(*arguments)
@@ -155,7 +177,10 @@ class Driver:
             else:
                 n, path = 1, Path(iteration.step(self.model, path.state, settings, source))
                 objectives = [path.objective]
-            history += np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)].tolist()
+            gained = np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)]
+            history += gained.tolist()
+            if watch is not None:
+                watch(Path(path.state, tuple(history)))
             self.monitor.count(int(path.scalars.n_passes - before.n_passes), path.objective)
             n_steps -= n
         path.history = tuple(history)
@@ -177,15 +202,21 @@ class Driver:
         return 4 * float(np.ptp([level.objective for level in levels]))
 
     def _from_host(self, data: Dataset, keep: bool) -> HostPasses:
-        rows = _ONE_DISPATCH / self.cost * len(data)
+        rows = (
+            _ONE_DISPATCH
+            / pass_cost(self.width, dataclasses.replace(data, outline=None))
+            * len(data)
+        )
         rows = rows if keep else min(rows, 2**21 / data.n_columns)
-        return HostPasses(data, self.origin, self.layout, 1 + int(rows / self.layout.size), keep)
+        return HostPasses(
+            data, self.origin, self.layout, 1 + int(rows / self.layout.size), keep, self.mesh
+        )
 
-    def _labelled(self, labels: np.ndarray) -> Blocks | HostPasses:
+    def _labelled(self, labels: np.ndarray) -> Source:
         data = dataclasses.replace(self.data, labels=labels)
         if isinstance(self.source, HostPasses):
             return self._from_host(data, keep=False)
-        if data.lengths is not None:
+        if data.lengths is not None or not isinstance(self.source, Blocks):
             return pack(data, self.origin, self.layout)
         return self.source.replace(labels=to_device(self.source.per_row(labels, np.int32)))
 

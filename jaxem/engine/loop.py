@@ -20,6 +20,7 @@ from jaxem.engine.blocks import Blocks, block_size, pack_traced
 from jaxem.engine.implicit import possible_rows, respond
 from jaxem.engine.iteration import State, begin, step
 from jaxem.engine.reduction import TracedPasses
+from jaxem.engine.shards import Shards
 from jaxem.engine.space import is_moving, split_moving
 from jaxem.engine.verdict import ROUNDING_MULTIPLE, Settings, Status
 
@@ -79,7 +80,7 @@ def iterate(
     model: LatentVariableModel,
     state: State,
     settings: Settings,
-    blocks: Blocks,
+    blocks: Blocks | Shards,
     n_steps: Any,
 ) -> tuple[State, Float[Array, " slot"]]:
     """Take up to `n_steps` steps, and return the objective of each accepted iteration too."""

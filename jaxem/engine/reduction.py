@@ -1,7 +1,8 @@
-"""The one reduction: a sum over blocks of rows. Only this file shares rows among threads."""
+"""The one reduction: a sum over blocks of rows. It alone shares them among threads and devices."""
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -9,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
 from jaxem.core.data import Dataset
 from jaxem.core.model import Largest
 from jaxem.core.precision import wide
+from jaxem.engine import hosts
 from jaxem.engine.blocks import Blocks, Layout, layout_for, pack, to_device
 from jaxem.engine.hoist import hoist
+from jaxem.engine.shards import Shards
 from jaxem.engine.threads import n_workers, parallel_map, stream_map
 
 Term = Callable[..., Any]
@@ -75,6 +79,13 @@ def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any,
     )
 
 
+def reduce_all(term: Term, args: tuple[Any, ...], source: Blocks | Shards) -> Any:
+    """Merge `term(*args, batch)` over all the blocks, on one device or on many."""
+    if isinstance(source, Shards):
+        return source.total(functools.partial(reduce_all, term), args)
+    return reduce_blocks(term, args, source, 0, source.n_used)
+
+
 def _fold(one: Callable[[Any], Any], shapes: Any, start: Any, stop: Any) -> Any:
     def empty(shape: Any) -> Any:
         if isinstance(shape, Largest):
@@ -121,11 +132,11 @@ class Passes(Protocol):
 class TracedPasses:
     """Passes inside one compiled program, which suits small data and accelerators."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks | Shards) -> None:
         self.blocks, self.total_weight = blocks, blocks.total_weight
 
     def total(self, term: Term, *args: Any) -> Any:
-        return reduce_blocks(term, args, self.blocks, 0, self.blocks.n_used)
+        return reduce_all(term, args, self.blocks)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
@@ -139,11 +150,17 @@ class HostPasses:
 
     A share is cut into pieces of at most `most_blocks`, between which Ctrl-C can act. Unless the
     layout is to be kept, each piece is laid out afresh in each pass, and the data is never copied
-    whole.
+    whole. That is how streamed data is read, and the devices of a `mesh` take its pieces in turn.
     """
 
     def __init__(
-        self, data: Dataset, origin: np.ndarray, layout: Layout, most_blocks: int, keep: bool
+        self,
+        data: Dataset,
+        origin: np.ndarray,
+        layout: Layout,
+        most_blocks: int,
+        keep: bool,
+        mesh: Mesh | None = None,
     ) -> None:
         self.total_weight = jax.device_put(np.array(data.total_weight, wide()))
         n_blocks, workers = layout.n_blocks(data), n_workers()
@@ -151,7 +168,7 @@ class HostPasses:
         edges = np.arange(n_pieces + 1) * n_blocks // n_pieces
         pieces = list(itertools.pairwise(edges.tolist()))
         self.rounds = [pieces[i : i + workers] for i in range(0, n_pieces, workers)]
-        self.data, self.origin, self.layout = data, origin, layout
+        self.data, self.origin, self.layout, self.mesh = data, origin, layout, mesh
         self.capacity = int(np.diff(edges).max())
         self._kept = jax.device_put(pack(data, origin, layout)) if keep else None
 
@@ -161,16 +178,25 @@ class HostPasses:
         def of_kept(piece: tuple[int, int]) -> Any:
             return jax.block_until_ready(reduce(args, self._kept, *piece))
 
-        def of_rows(rows: Dataset) -> Any:
-            blocks = pack(rows, self.origin, self.layout, self.capacity)
-            return jax.block_until_ready(reduce(args, blocks, 0, self.layout.n_blocks(rows)))
+        def of_rows(piece: tuple[Dataset, Any]) -> Any:
+            rows, device = piece
+            with jax.default_device(device):
+                blocks = pack(rows, self.origin, self.layout, self.capacity)
+                return jax.device_get(reduce(args, blocks, 0, self.layout.n_blocks(rows)))
 
-        if self._kept is None:
-            pieces = self.data.pieces(self.capacity * self.layout.size)
-            parts = stream_map(of_rows, pieces, n_workers())
-        else:
+        add = compiled(merge, brief=True)
+        if self._kept is not None:
             parts = (part for pieces in self.rounds for part in parallel_map(of_kept, pieces))
-        return functools.reduce(compiled(merge, brief=True), parts)
+            return functools.reduce(add, parts)
+        devices = self.mesh.local_devices if self.mesh else [jax.config.jax_default_device]
+        pieces = zip(self.data.pieces(self.capacity * self.layout.size), itertools.cycle(devices))
+        with hosts.together(self.mesh):
+            own = functools.reduce(add, stream_map(of_rows, pieces, max(n_workers(), len(devices))))
+        if not hosts.spans_hosts(self.mesh):
+            return own
+        everyone = hosts.gathered(own)
+        parts = (jax.tree.map(operator.itemgetter(i), everyone) for i in range(jax.process_count()))
+        return functools.reduce(add, parts)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return compiled(function, brief=True)(*args)
@@ -194,7 +220,7 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
         return jax.tree.map(lambda a: np.asarray(a).reshape(-1, *a.shape[2:])[places], out)
 
     if n_blocks <= capacity:
-        return jax.tree.map(np.array, of_rows(data))
+        return jax.tree.map(np.array, of_rows(data.loaded() if data.is_streamed else data))
     results, start = None, 0
     for part in stream_map(of_rows, data.pieces(capacity * layout.size), n_workers()):
         if start == 0:

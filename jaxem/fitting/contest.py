@@ -1,17 +1,20 @@
 """Restarts: many short runs, of which only the best few are finished."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
-from jaxem.engine.driver import Driver, Path
+from jaxem.engine.driver import Driver, Path, Watch
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import parallel_map
 from jaxem.engine.verdict import Settings, Status
+from jaxem.fitting.checkpoint import Checkpoint
 from jaxem.fitting.density import modes
 
 ROUND = 16
@@ -34,6 +37,7 @@ class Contest:
         example: Any start.
         wide: The model's `widened` form, to run in its place.
         explain: Makes the error for a path whose objective fell, which ends the whole search.
+        mesh: The devices among which to share `data`.
     """
 
     def __init__(
@@ -46,10 +50,11 @@ class Contest:
         monitor: Monitor,
         wide: LatentVariableModel | None,
         explain: Callable[["Contest", Path], Exception],
+        mesh: Mesh | None = None,
     ) -> None:
         self.model, self.data, self.whole, self.settings = model, data, whole, settings
         self.capacity, self.explain = wide.n_components if wide else None, explain
-        self.driver = Driver(wide or model, data, self._pad(example), monitor, whole)
+        self.driver = Driver(wide or model, data, self._pad(example), monitor, whole, mesh)
         self.paths: list[Path] = []
         self._flaws: dict[Path, list[str]] = {}
 
@@ -66,16 +71,20 @@ class Contest:
             if self.data is not self.whole and not self.model.hard:
                 labels = self.driver.rows(modes, path.state.params)[0]
                 rows = np.bincount(labels, minlength=self.model.n_components)
-            self._flaws[path] = self.model.flaws(self.params(path), self.whole, rows)
+            self._flaws[path] = self.model.flaws(self.params(path), self.whole.stand_in, rows)
         return self._flaws[path]
+
+    def begin(self, start: Start) -> Path:
+        """A path at its start."""
+        return self.driver.begin(self._pad(start), self.settings)
 
     def run(self, start: Start, n_steps: float = np.inf) -> Path:
         """Follow one start."""
-        return self.advance(self.driver.begin(self._pad(start), self.settings), n_steps)
+        return self.advance(self.begin(start), n_steps)
 
-    def advance(self, path: Path, n_steps: float = np.inf) -> Path:
+    def advance(self, path: Path, n_steps: float = np.inf, watch: Watch | None = None) -> Path:
         """Follow a path further."""
-        path = self.driver.advance(path, self.settings, n_steps)
+        path = self.driver.advance(path, self.settings, n_steps, watch)
         if path.status == Status.DECREASED:
             raise self.explain(self, path)
         return path
@@ -120,15 +129,26 @@ class Contest:
             is_better = not self._same(self.best(self.paths, 1)[0], leader)
             stale = 0 if is_better or not adaptive else stale + 1
 
-    def finalists(self, n: int = _FINALISTS, n_steps: float = np.inf) -> list[Path]:
+    def finalists(
+        self, n: int = _FINALISTS, n_steps: float = np.inf, checkpoint: Checkpoint | None = None
+    ) -> list[Path]:
         """The best few paths, followed to the end, best first. A collapse lets the next one in."""
+
+        def follow(path: Path) -> Path:
+            if checkpoint is None:
+                return self.advance(path, n_steps)
+            watch = functools.partial(checkpoint.record, path)
+            return self.advance(checkpoint.latest(path), n_steps, watch)
+
+        if len(self.paths) == 1:
+            return [follow(self.paths[0])]
         finished: list[Path] = []
         for _ in range(4):
             leaders = self.best(self.paths, n)
             if not (waiting := [path for path in leaders if path not in finished]):
                 break
             self.paths = [path for path in self.paths if path not in waiting]
-            finished += self._each(lambda path: self.advance(path, n_steps), waiting)
+            finished += self._each(follow, waiting)
             self.paths += finished[-len(waiting) :]
             if any(not self.flaws(path) for path in finished + leaders if path in self.paths):
                 break

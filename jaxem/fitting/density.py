@@ -13,6 +13,7 @@ from jaxem.core.convert import Names, check_unambiguous
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.core.names import pick
+from jaxem.core.outline import inspected, opened
 from jaxem.core.sequences import join
 from jaxem.engine.reduction import Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
@@ -91,17 +92,17 @@ class Density(Portable):
         with own_the_cores():
             model, ahead = self.model.forecast(self.params, self.filter(data)[-1], steps)
         kept = np.arange(self.n_columns)
-        return [self._derived(model, params, kept) for params in jax.device_get(ahead)]
+        return [self._derived(model, params, kept) for params in jax.device_get(list(ahead))]
 
     def impute(self, data: Any, *, lengths: Any = None, return_variance: bool = False) -> Any:
         """The data with each NaN replaced by its conditional mean, and optionally the variances."""
         data, lengths = join(self.model, data, lengths)
-        rows = self._read(data, lengths)
+        rows = self._read(data, lengths).loaded()
         mean, variance = self._rows(_impute, rows)
         is_missing = np.isnan(rows.x)
         filled = np.where(is_missing, mean, rows.x).astype(np.result_type(rows.x, self.dtype))
         variance = np.where(is_missing, variance, 0).astype(filled.dtype)
-        if np.ndim(data) == 1:
+        if not callable(data) and np.ndim(data) == 1:
             filled, variance = filled[:, 0], variance[:, 0]
         return (filled, variance) if return_variance else filled
 
@@ -153,15 +154,17 @@ class Density(Portable):
         return np.array(found)
 
     def _read(self, data: Any, lengths: Any = None) -> Dataset:
-        data, lengths = join(self.model, data, lengths)
-        check_unambiguous(data, self.names)
-        rows = read(data, lengths=lengths, dtype=self.dtype, names=self.names)
+        def names_of(first: Any) -> Names:
+            check_unambiguous(first, self.names)
+            return self.names
+
+        rows = opened(self.model, data, names_of, lengths, dtype=self.dtype)
         if rows.n_columns != self.n_columns:
-            hint = "; a 1-D array is one column, so pass one row as [row]" * (np.ndim(data) == 1)
+            hint = "; a 1-D array is one column, so pass one row as [row]" * (rows.n_columns == 1)
             raise ValueError(
                 f"the fit has {self.n_columns} columns, but this data has {rows.n_columns}{hint}"
             )
-        self.model.validate(rows)
+        rows = inspected(rows, [self.model])
         if rows.largest > SAFE_IN_FLOAT32:
             rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
         return rows

@@ -2,14 +2,23 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+from jax.sharding import Mesh
+
 from jaxem.core.arguments import number, one_of, whole_number
+from jaxem.core.convert import to_matrix
+from jaxem.core.frames import is_frame
 from jaxem.core.model import LatentVariableModel
+from jaxem.engine import hosts
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
+from jaxem.engine.shards import read_mesh
 from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Status
+from jaxem.fitting.checkpoint import Checkpoint
 from jaxem.fitting.density import Density
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare, read_init
@@ -35,6 +44,9 @@ def fit(
     batch_size: int | None = None,
     held_out: Any = None,
     dtype: Any = None,
+    mesh: Mesh | None = None,
+    checkpoint: Any = None,
+    checkpoint_every: float = 60.0,
     progress: bool = True,
     warn: bool = True,
 ) -> Fit:
@@ -43,7 +55,8 @@ def fit(
     Args:
         model: Any `LatentVariableModel`.
         data: Rows by columns, as an array or a data frame. A 1-D array is one column, and NaN is
-            a missing cell.
+            a missing cell. A `numpy.memmap`, an HDF5 or Zarr array, or a function that returns a
+            fresh iterator of batches is streamed.
         weights: How many times each row counts.
         labels: Each row's known component, or -1 where it is unknown.
         lengths: For a model of sequences, the length of each; or give a list of arrays as the
@@ -61,6 +74,10 @@ def fit(
         batch_size: The rows in each step of online EM.
         held_out: Rows on which online EM reports the likelihood, which saves it a pass.
         dtype: float32 or float64. By default the data's own, with integers as float64.
+        mesh: A one-axis mesh whose devices share the rows. If it spans processes, each passes its
+            own rows.
+        checkpoint: A file in which to keep the fit's state. If it exists, the fit resumes from it.
+        checkpoint_every: The seconds between writes.
         progress: Whether work of more than two seconds shows a progress bar.
         warn: Whether to warn of an unfinished or degenerate fit. `status` and `flaws` tell anyway.
 
@@ -70,14 +87,16 @@ def fit(
     """
     check_model_type(model)
     n_init = None if n_init is None else whole_number("n_init", n_init)
+    per_row = {"weights": weights, "labels": labels, "lengths": lengths}
     if one_of("algorithm", algorithm, ("auto", "em", "squarem", "online")) == "online":
-        if len(anneal):
-            raise ValueError("anneal does not go with algorithm='online'; leave one of them out")
+        for name, value in {"anneal": len(anneal), "mesh": mesh, "checkpoint": checkpoint}.items():
+            if value:
+                raise ValueError(f"{name} does not go with algorithm='online'; leave one out")
         with own_the_cores(), Monitor(type(model).__name__, progress) as monitor:
             online = OnlineJob(
                 model, monitor, init, n_init, seed, tol, max_iter, batch_size, held_out
             )
-            result = online.fit(data, dtype, weights=weights, labels=labels, lengths=lengths)
+            result = online.fit(data, dtype, **per_row)
         if warn:
             warn_about(result)
         return result
@@ -88,18 +107,36 @@ def fit(
     if anneal and "temperature" not in vars(model):
         raise ValueError(f"anneal needs a model with a temperature, and {model!r} has none")
     names = init.names if isinstance(init, Density) else None
-    with own_the_cores(), Monitor(type(model).__name__, progress) as monitor:
-        rows = prepare(
-            [model], data, weights=weights, labels=labels, lengths=lengths, dtype=dtype, names=names
-        )
-        job = Job(model, rows, settings, monitor, seed)
-        if init is not None:
+    mesh, every = read_mesh(mesh), number("checkpoint_every", checkpoint_every)
+    with own_the_cores(), Monitor(type(model).__name__, progress) as monitor, ExitStack() as stack:
+        rows = prepare([model], data, dtype=dtype, names=names, mesh=mesh, **per_row)
+        if hosts.spans_hosts(mesh):
+            hosts.agree("its model or settings", (model, settings, init is None, anneal))
+        kept = None
+        if checkpoint is not None:
+            begun = (
+                _plain(init),
+                n_init,
+                seed if np.isscalar(seed) else None,
+                anneal,
+            )
+            kept = stack.enter_context(Checkpoint(checkpoint, every, model, rows, begun, mesh))
+        job = Job(model, rows, settings, monitor, seed, mesh=mesh, checkpoint=kept)
+        if kept is not None and kept.can_resume:
+            result = job.resume()
+        elif init is not None:
             result = job.from_start(read_init(job, init), anneal)
         else:
             result = job.from_start(job.first_start(), anneal) if anneal else job.search(n_init)
     if warn:
         warn_about(result)
     return result
+
+
+def _plain(init: Any) -> Any:
+    """The numbers that an `init` holds."""
+    init = init.params if isinstance(init, Density) else init
+    return to_matrix(init)[0] if is_frame(init) else init
 
 
 def warn_about(result: Fit) -> None:

@@ -7,19 +7,23 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxem.core.batch import Batch
 from jaxem.core.constraints import from_free, to_free
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
+from jaxem.core.source import is_on_device
+from jaxem.engine import hosts
 from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path, origin_for, pass_cost
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import RowSum, compiled
+from jaxem.engine.reduction import RowSum, compiled, map_rows
 from jaxem.engine.threads import own_the_cores, parallel_map
 from jaxem.engine.verdict import Settings, Status
 from jaxem.fitting import subsample
+from jaxem.fitting.checkpoint import Checkpoint
 from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest
 from jaxem.fitting.density import modes
 from jaxem.fitting.errors import MonotonicityError
@@ -41,6 +45,13 @@ class Job:
 
     Args:
         peers: Other models that are fitted to the same data, to share compiled programs with.
+        mesh: The devices among which the last stage shares the rows.
+        checkpoint: Where the last stage keeps its progress.
+
+    Attributes:
+        whole: All the data.
+        learning: The rows on which EM ends: all, unless the model asks for fewer.
+        data: The rows on which starts are made and compared: those, or their stand-in in memory.
     """
 
     def __init__(
@@ -51,14 +62,17 @@ class Job:
         monitor: Monitor,
         seed: Any,
         peers: Sequence[LatentVariableModel] = (),
+        mesh: Mesh | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.model = model.adapt(data.summary)
         self.settings, self.monitor, self.rng = settings, monitor, np.random.default_rng(seed)
-        self.whole, self.data = data, self.model.learning_rows(data, self.rng)
+        self.whole, self.learning = data, self.model.learning_rows(data, self.rng)
+        self.data, self.mesh, self.checkpoint = self.learning.stand_in, mesh, checkpoint
         self.wide = self.model.widened(peers) if len(peers) > 1 else None
         self.sample_size = None
         if model.searches_on_sample:
-            self.sample_size = subsample.sample_size((self.wide or model).n_components, data)
+            self.sample_size = subsample.sample_size((self.wide or model).n_components, self.data)
 
     def from_start(self, start: Start, anneal: Sequence[float] = ()) -> Fit:
         """Follow one start to the end."""
@@ -66,12 +80,56 @@ class Job:
             contest = self._contest(self.data, start, self.model.replace(temperature=temperature))
             params = contest.params(contest.run(start, _STEPS_PER_TEMPERATURE))
             start = self.projected(self._shaken(params))
-        contest = self._contest(self.data, start)
-        return self._finish(contest, contest.run(start))
+        if start.labels is not None and self._has_stand_in:
+            contest = self._contest(self.data, start)
+            start = Start(contest.params(contest.begin(start)))
+        return self._last_stage(self._on_all_rows(start))
+
+    def resume(self) -> Fit:
+        """Go on from where the checkpoint was left."""
+        assert self.checkpoint is not None
+        like = self.model.first_start(self._sample(), self.rng).params
+        paths = self.checkpoint.resume(like, self.settings)
+        contest = self._on_all_rows(Start(paths[0].params))
+        contest.paths = paths
+        return self._last_stage(contest)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether each pass of the last stage keeps every core busy."""
+        return self.sample_size is not None or self._has_stand_in
+
+    @property
+    def _has_stand_in(self) -> bool:
+        return self.data is not self.learning or self.mesh is not None
+
+    def _on_all_rows(self, start: Start) -> Contest:
+        """A contest with this one start."""
+        if hosts.spans_hosts(self.mesh):
+            start = Start(hosts.from_first(start.params))
+        arguments = (self.learning, self.learning, start, self.settings, self.monitor, self.wide)
+        contest = Contest(self.model, *arguments, self._explain, self.mesh)
+        contest.paths = [contest.begin(start)]
+        return contest
+
+    def _conclude(self, contest: Contest) -> Fit:
+        """Finish a search on `data`, and then on the rows that those stand in for."""
+        if self._has_stand_in:
+            with hosts.together(self.mesh):
+                if (path := contest.finalists()[0]).status == Status.NOT_FINITE:
+                    raise self._explain(contest, path)
+            contest = self._on_all_rows(Start(contest.params(path)))
+        return self._last_stage(contest)
+
+    def _last_stage(self, contest: Contest) -> Fit:
+        if self.checkpoint is not None and not self.checkpoint.can_resume:
+            self.checkpoint.begin(contest.paths, self.settings)
+        return self._finish(contest, contest.finalists(checkpoint=self.checkpoint)[0])
 
     def search(self, n_init: int | None, effort: float = 1.0, rival: Fit | None = None) -> Fit:
         """Restart, and finish the best. An earlier fit of the same model takes part too."""
-        if (solved := self.model.solve(self.data, parallel_map)) is not None:
+        is_at_hand = not (hosts.spans_hosts(self.mesh) or is_on_device(self.learning.x))
+        if is_at_hand and (solved := self.model.solve(self.learning, parallel_map)) is not None:
             params, total = solved
             record = Record(np.array([total]), {"log_likelihood": total, "log_confidence": 0.0})
             return self._fit(self.model, params, None, record, [])
@@ -81,9 +139,9 @@ class Job:
         start = self.first_start()
         if self.model.n_params(start.params) == 0:
             # Parameters that wait for an M-step from labels do not hold the fixed values yet.
-            return self._unfitted(start if start.labels is None else self.projected(start.params))
-        contest = self._explore(self.data, start, n_init, effort, known)
-        return self._finish(contest, contest.finalists()[0])
+            start = start if start.labels is None else self.projected(start.params)
+            return self.from_start(start) if self.learning.outline else self._unfitted(start)
+        return self._conclude(self._explore(self.data, start, n_init, effort, known))
 
     def screen(self, starts: Sequence[Start], tol: float) -> Fit:
         """A quick fit from these few starts, good enough to tell whether the model contends."""
@@ -125,16 +183,22 @@ class Job:
                 scores = [judge.level(path.state.params, self.settings).objective for path in paths]
                 paths = [paths[int(np.nan_to_num(scores, nan=-np.inf).argmax())]]
             start = Start(contest.params(paths[0]))
-        return self._finish(final, final.run(start))
+        final.paths = [final.begin(start)]
+        return self._conclude(final)
 
     def first_start(self) -> Start:
         """The model's own first choice, which on large data comes from a sample."""
         if self.sample_size is None:
             return self.model.first_start(self.data, self.rng)
-        sample = subsample.uniform(self.data, self.sample_size, self.rng)
+        sample = self._sample()
         start = self.model.first_start(sample, self.rng)
         contest = self._contest(sample, start)
         return Start(contest.params(contest.run(start, 1)))
+
+    def _sample(self) -> Dataset:
+        if self.sample_size is None:
+            return self.data
+        return subsample.uniform(self.data, self.sample_size, self.rng)
 
     def projected(self, params: Params) -> Start:
         """A start at the nearest θ from which EM cannot fall."""
@@ -236,8 +300,8 @@ class Job:
         flaws: list[str],
     ) -> Fit:
         data = self.whole
-        if self.data is not data:
-            params = model.extended(params, self.data, data)
+        if self.learning is not data:
+            params = model.extended(params, self.learning, data)
         return Fit(
             model=model,
             params=params,
@@ -250,7 +314,7 @@ class Job:
             n_observations=data.total_weight,
             n_missing=data.n_missing,
             flaws=tuple(flaws),
-            notes=tuple(model.notes(data)),
+            notes=tuple(model.notes(data.stand_in)),
             _source=source,
         )
 
@@ -276,11 +340,14 @@ def evaluate(model: LatentVariableModel, params: Params, data: Dataset) -> Recor
 
 
 def _bad_start(contest: Contest, path: Path) -> ValueError:
-    evidence = contest.driver.rows(modes, path.state.probe)[1]
-    where = "a parameter or its prior is not finite"
-    if not np.isfinite(evidence).all():
-        row = int(np.isfinite(evidence).argmin())
-        where = f"row {contest.data.row_numbers[row]} has log-likelihood {evidence[row]}"
+    driver, where = contest.driver, "a parameter or its prior is not finite"
+    args = jax.device_get((driver.model, path.state.probe))
+    for rows in contest.data.pieces():
+        evidence = map_rows(modes, args, rows, driver.origin, driver.width)[1]
+        if not np.isfinite(evidence).all():
+            row = int(np.isfinite(evidence).argmin())
+            where = f"row {rows.row_numbers[row]} has log-likelihood {evidence[row]}"
+            break
     return ValueError(
         f"the objective is not finite at the start: {where}; check that the data lies in the "
         "model's support, and that the start's parameters are valid"

@@ -70,7 +70,7 @@ class Sweep:
         shared: dict[int, Sequence[Start]] = {}
         for i, job in enumerate(self.jobs):
             model, data = job.model, job.data
-            if job.sample_size is not None:
+            if job.is_large:
                 shared[i] = []
                 continue
             key = (
@@ -87,7 +87,7 @@ class Sweep:
 
     def _each(self, chosen: Sequence[int], work: Callable[[int], Fit]) -> dict[int, Fit]:
         """On small data, a model on each core, after one of each program has compiled it."""
-        if any(job.sample_size is not None for job in self.jobs):
+        if any(job.is_large for job in self.jobs):
             return {i: work(i) for i in chosen}
         programs = {
             jax.tree.structure(self.jobs[i].wide) if self.jobs[i].wide else i: i for i in chosen
