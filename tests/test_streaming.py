@@ -89,8 +89,8 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch):
         tracemalloc.stop()
         return found
 
-    peak(400)
-    assert peak(400) < 400 * X.nbytes / 3
+    peak(200)
+    assert peak(800) - peak(200) < 600 * X.nbytes / 10
 
 
 def test_other_models_take_a_stream(tmp_path):

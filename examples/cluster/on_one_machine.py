@@ -24,4 +24,4 @@ with socket.socket() as handle:
 script = sys.argv[2:] or [Path(__file__).with_name("fit.py")]
 command = [sys.executable, *script, "--coordinator", "127.0.0.1:12345", "--processes", "2"]
 processes = [subprocess.Popen([*command, "--process", str(i)]) for i in range(2)]
-sys.exit(any([process.wait() for process in processes]))
+sys.exit(max(abs(process.wait()) for process in processes))

@@ -14,6 +14,7 @@ from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.core.names import pick
 from jaxem.core.outline import inspected, opened
+from jaxem.core.precision import allow_float64
 from jaxem.core.sequences import join
 from jaxem.engine.reduction import Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
@@ -158,13 +159,15 @@ class Density(Portable):
             check_unambiguous(first, self.names)
             return self.names
 
-        rows = opened(self.model, data, names_of, lengths, dtype=self.dtype)
+        with allow_float64():
+            rows = opened(self.model, data, names_of, lengths, dtype=self.dtype)
         if rows.n_columns != self.n_columns:
             hint = "; a 1-D array is one column, so pass one row as [row]" * (rows.n_columns == 1)
             raise ValueError(
                 f"the fit has {self.n_columns} columns, but this data has {rows.n_columns}{hint}"
             )
-        rows = inspected(rows, [self.model])
+        with allow_float64():
+            rows = inspected(rows, [self.model])
         if rows.largest > SAFE_IN_FLOAT32:
             rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
         return rows
