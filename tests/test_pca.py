@@ -66,6 +66,16 @@ def test_large_data_needs_only_vectors_even_with_a_flat_spectrum(monkeypatch, wa
     assert_matches_svd(jaxem.fit(PCA(wanted), x), x)
 
 
+def test_large_data_keeps_its_faint_components_and_its_rank(monkeypatch):
+    monkeypatch.setattr(spectrum, "_LARGEST_SIDE", 10)
+    monkeypatch.setattr(spectrum, "_directly", None)
+    x = signal(300, 320, rank=5) + 1e8 * signal(300, 320, rank=1, noise=0, seed=1)
+    assert_matches_svd(jaxem.fit(PCA(4), x), x, rtol=1e-6)
+    params = jaxem.fit(PCA(5), signal(300, 320, noise=0)).params
+    assert (params["whitening"] > 0).tolist() == [True] * 3 + [False] * 2
+    np.testing.assert_allclose(params["components"] @ params["components"].T, np.eye(5), atol=1e-12)
+
+
 def test_wide_data_builds_no_matrix_of_columns_by_columns():
     x = signal(20, 20_000)
     tracemalloc.start()
@@ -108,6 +118,15 @@ def test_signs_do_not_depend_on_row_order_where_entries_tie():
     x /= x.std(axis=0)
     found = [jaxem.fit(PCA(2), rng.permutation(x)).params["components"] for _ in range(20)]
     assert np.ptp(found, axis=0).max() < 1e-12
+
+
+@pytest.mark.parametrize("x", [np.tile(np.eye(5), (7, 1)), signal(noise=0), signal(8, 20)])
+def test_tied_and_null_axes_do_not_depend_on_row_order(x):
+    rng = np.random.default_rng(0)
+    found = [jaxem.fit(PCA(), rng.permutation(x)).params for _ in range(5)]
+    assert np.ptp([params["components"] for params in found], axis=0).max() < 1e-9
+    covariance = np.cov(found[0]["components"] @ x.T)
+    np.testing.assert_allclose(covariance, np.diag(found[0]["explained_variance"]), atol=1e-12)
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [(float, 0), (float, 1.7e9), (np.float32, 100)])

@@ -12,13 +12,14 @@ from jaxem.core.model import Params, Start
 from jaxem.families import factors
 from jaxem.models.linear import LinearGaussian
 from jaxem.models.rotation import arranged, quartimax, unrotated, varimax
-from jaxem.models.spectrum import Rows, decompose, leading_eigenpairs
+from jaxem.models.spectrum import SPARE_AXES, Rows, leading_eigenpairs
 
 ROTATIONS = {"varimax": varimax, "quartimax": quartimax}
 
 # Beyond this many columns, the eigenvectors in a step of the profile cost more than EM's passes.
 _MOST_PROFILED, _MOST_RESTARTED = 256, 64
 _SAME_OPTIMUM = 1e-5
+_MOST_SUBSPACE_STEPS, _SETTLED = 12, 1e-4
 
 
 class FactorAnalysis(LinearGaussian):
@@ -48,16 +49,14 @@ class FactorAnalysis(LinearGaussian):
         self.rotation = None if rotation is None else one_of("rotation", rotation, ROTATIONS)
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
-        """An optimum for the correlations of the rows at hand, or else their principal axes."""
+        """Near an optimum for the correlations of the rows at hand."""
         sd = _deviations(data)
         rows = Rows(data, scale=sd)
         if data.n_columns <= _MOST_PROFILED:
             profile = _Profile(rows.covariance(), self.n_factors, self._floors / sd**2)
             return _start(rows.mean, sd, *profile.optimum(profile.usual_start())[1:])
-        spectrum = decompose(rows, self.n_factors, tolerance=1e-2)
-        loadings = spectrum.axes.T * np.sqrt(spectrum.variances)
-        noise = np.maximum(spectrum.columns - (loadings**2).sum(axis=1), spectrum.columns / 100)
-        return _start(rows.mean, sd, loadings, np.maximum(noise, self._floors / sd**2))
+        loadings, noise = _by_subspace(rows, self.n_factors, self._floors / sd**2, rng)
+        return _start(rows.mean, sd, loadings, noise)
 
     def starts(self, data: Dataset, rng: np.random.Generator, n: int) -> Sequence[Start]:
         """The best other optima that random values of Ψ lead to. Too many factors make several."""
@@ -142,6 +141,28 @@ class _Profile:
         )
         noise = np.exp(found.x)
         return found.fun, np.sqrt(noise)[:, None] * self.loadings(noise)[1], noise
+
+
+def _by_subspace(
+    rows: Rows, n_factors: int, floors: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """W and Ψ for many columns: power steps on Ψ^-½RΨ^-½, each followed by Ψ = diag(R - WWᵀ)."""
+    rows.centre()
+    rows.hold()
+    noise = np.maximum(rows.columns, floors)
+    span = rng.normal(size=(min(n_factors + SPARE_AXES, len(noise)), len(noise)))
+    for _ in range(_MOST_SUBSPACE_STEPS):
+        sd, before = np.sqrt(noise), noise
+        basis = np.linalg.qr((span / sd).T)[0].T / sd
+        images = rows.times_covariance(basis)
+        values, turn = leading_eigenpairs(basis @ images.T, len(basis))
+        span, values = turn @ images, np.maximum(values[:n_factors], 1)
+        # EM cannot revive a factor that is exactly 0.
+        loadings = span[:n_factors].T * np.sqrt(np.maximum(values - 1, 1e-3)) / values
+        noise = np.maximum(rows.columns - (loadings**2).sum(axis=1), floors)
+        if np.abs(noise / before - 1).max() < _SETTLED:
+            break
+    return loadings, noise
 
 
 def _deviations(data: Dataset) -> np.ndarray:

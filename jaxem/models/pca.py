@@ -14,7 +14,9 @@ from jaxem.core.summary import Summary
 from jaxem.families import factors
 from jaxem.models.linear import LinearGaussian
 from jaxem.models.rotation import signs
-from jaxem.models.spectrum import Each, Rows, Spectrum, count_for, decompose
+from jaxem.models.spectrum import NEGLIGIBLE, Each, Rows, Spectrum, count_for, decompose
+
+_COARSE, _FINE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
 
 
 class PPCA(LinearGaussian):
@@ -106,7 +108,7 @@ class PCA(PPCA):
         self.n_factors = self.n_factors if is_counted else None
         self.share = float(wanted) if is_share else None
         self.whiten = bool(whiten)
-        self._eps = 0.0
+        self._eps = _FINE
 
     @property
     def scored_apart(self) -> bool:
@@ -124,23 +126,24 @@ class PCA(PPCA):
 
     def adapt(self, summary: Summary) -> Self:
         """Note how finely the cells are rounded, which bears on the rank."""
-        eps = float(np.finfo(np.float32 if summary.is_float32 else np.float64).eps)
-        return super().adapt(summary).replace(_eps=eps)
+        return super().adapt(summary).replace(_eps=_COARSE if summary.is_float32 else _FINE)
 
     def solve(self, data: Dataset, each: Each) -> tuple[Params, float] | None:
         """The eigenvectors of the covariance, unless cells are missing."""
         if data.missing:
             return None
         spectrum = decompose(Rows(data, each), self.share or self.count(len(data), data.n_columns))
-        params, variances = self.closed_form(spectrum), spectrum.variances
+        mean, variances, axes, _, columns = spectrum
+        spectrum = spectrum.definite(variances <= _rounding(axes, mean, columns, _FINE))
+        params = self.closed_form(spectrum)
         noise, n_left = params["noise_variance"], data.n_columns - len(variances)
         # -2·log L / n = log |2πΣ| + tr(Σ⁻¹S), where Σ and S share their eigenvectors.
         fitted = np.maximum(variances, noise)
         deviance = (np.log(2 * np.pi * fitted) + variances / fitted).sum()
         deviance += n_left * np.log(2 * np.pi * noise) + spectrum.rest / noise
-        params = self._explained(params, spectrum.axes, variances, spectrum.columns.sum())
-        eps = np.finfo(np.float32 if data.x.dtype == np.float32 else np.float64).eps
-        params = _with_whitening(params, spectrum.columns, float(eps), 0.0)
+        params = self._explained(params, spectrum.axes, variances, columns.sum())
+        eps = _COARSE if data.x.dtype == np.float32 else _FINE
+        params = _with_whitening(params, _rounding(spectrum.axes, mean, columns, eps))
         return params, -data.total_weight * float(deviance) / 2
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
@@ -166,7 +169,8 @@ class PCA(PPCA):
                 smaller = params | {"loadings": kept, "noise_variance": noise}
                 params = super().conclude(smaller, mean_evidence)
         columns = (params["loadings"] ** 2).sum(axis=1) + params["noise_variance"]
-        return _with_whitening(params, columns, self._eps, 4 * self._floors)
+        least = _rounding(params["components"], params["mean"], columns, self._eps)
+        return _with_whitening(params, least + 4 * self._floors)
 
     def transform(self, params: Params, batch: Batch) -> Float[Array, "row factor"]:
         """Each row's coordinates along the components, with missing cells imputed first."""
@@ -187,16 +191,13 @@ class PCA(PPCA):
         return f"PCA({', '.join(shown + ['whiten=True'] * self.whiten + self._options())})"
 
 
-def _with_whitening(params: Params, columns: Any, eps: Any, least: Any) -> Params:
-    """Add 1 / sd, or 0 where rounding could account for a component's variance.
+def _rounding(axes: Any, mean: Any, columns: Any, eps: Any) -> Any:
+    """The variance along each axis that could be only rounding, in cells of precision `eps`."""
+    return axes**2 @ (eps * (abs(mean) + 4 * columns**0.5)) ** 2 + NEGLIGIBLE * columns.sum()
 
-    Args:
-        columns: The variance of each column.
-        eps: The precision of the cells.
-        least: A variance that counts as none.
-    """
+
+def _with_whitening(params: Params, least: Any) -> Params:
+    """Add each component's 1 / sd, or 0 where its variance is no more than `least`."""
     variances = params["explained_variance"]
-    in_cells = params["components"] ** 2 @ (eps * (abs(params["mean"]) + 4 * columns**0.5)) ** 2
-    in_svd = float(64 * np.finfo(np.float64).eps) ** 2 * columns.sum()
-    is_real, where = variances > in_cells + in_svd + least, variances.__array_namespace__().where
+    is_real, where = variances > least, variances.__array_namespace__().where
     return params | {"whitening": where(is_real, where(is_real, variances, 1) ** -0.5, 0)}

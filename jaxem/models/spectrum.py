@@ -4,6 +4,7 @@ Each route reads the rows piece by piece. They are all in memory at once only wh
 or the answer is about as large as they are, and S is formed only where it is small.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +19,21 @@ Each = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 Vectors = Float[np.ndarray, "axis column"]
 
+SPARE_AXES = 10
+"""Vectors that an iteration carries beyond those wanted, to converge faster."""
+
+NEGLIGIBLE = (64 * 2.0**-52) ** 2
+"""The share of the total variance that rounding in the decomposition can account for."""
+
 _LARGEST_SIDE = 4096
 _MOST_CELLS_HELD = 2**27
 # Products square the condition number: an eigenvalue this far below the first keeps six digits.
 _FAINTEST = 1e-9
-_SPARE_AXES = 10
 _MOST_BLOCKS = 8
+_TOLERANCE = 1e-8
+_TIE = 1e-10
+# Not a seed that simulated data would use, or the random vectors could lie in its span.
+_SEED = 7_304_918_265
 _FEWEST_PASSES, _MOST_PASSES = 5, 5000
 
 
@@ -51,6 +61,21 @@ class Spectrum(NamedTuple):
         rest = self.rest + self.variances[n:].sum()
         return self._replace(variances=self.variances[:n], axes=self.axes[:n], rest=rest)
 
+    def definite(self, is_null: np.ndarray) -> "Spectrum":
+        """With arbitrary axes chosen by their span alone, and not by rounding or row order.
+
+        Those are the axes of equal variance, and the null ones, which lie beyond the data's rank.
+        """
+        axes, variances = self.axes.copy(), self.variances
+        real, rng = np.flatnonzero(~is_null), np.random.default_rng(_SEED)
+        ends = 1 + np.flatnonzero(variances[real[1:]] < (1 - _TIE) * variances[real[:-1]])
+        for tied in (group for group in np.split(real, ends) if len(group) > 1):
+            guides = rng.normal(size=axes[tied].shape)
+            axes[tied] = _orthonormal(guides @ axes[tied].T) @ axes[tied]
+        if is_null.any():
+            axes[is_null] = _orthonormal(rng.normal(size=axes[is_null].shape), axes[real])
+        return self._replace(axes=axes)
+
 
 def count_for(share: float, ratios: np.ndarray) -> int:
     """How many of the ratios it takes to reach `share`, rounding aside; all, if they do not."""
@@ -66,8 +91,8 @@ class Rows:
     """The matrix A of centred rows times the roots of their weights, so that S = AᵀA / n.
 
     Until `centre` is called, the rows are centred on the summary's mean, which may be a sample's.
-    Columns are divided by any `scale`. For the sake of starts, a missing cell is put at the mean,
-    and the rest of its column is moved out to keep the variance.
+    Columns are divided by any `scale`, and any `removed` axes are projected out. For the sake of
+    starts, a missing cell is put at the mean, and its column is stretched to keep the variance.
     """
 
     def __init__(self, data: Dataset, each: Each = in_turn, scale: Any = None) -> None:
@@ -77,6 +102,8 @@ class Rows:
             seen = np.where(seen > 0, seen / data.total_weight, 1)
             scale = np.sqrt(seen) * (1 if scale is None else scale)
         self.scale, self.columns = scale, np.full(data.n_columns, np.nan)
+        self.removed: list[Vectors] = []
+        self._held: np.ndarray | None = None
 
     def of(self, piece: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """One piece of A, and the factor that each of its rows was given."""
@@ -85,6 +112,8 @@ class Rows:
             rows[np.isnan(rows)] = 0
         if self.scale is not None:
             rows /= self.scale
+        for axes in self.removed:
+            rows -= (rows @ axes.T) @ axes
         roots = np.sqrt(piece.counts)
         if piece.weights is not None:
             rows *= roots[:, None]
@@ -122,8 +151,15 @@ class Rows:
                 break
         return sums[:-1] - np.outer(sums[-1], sums[-1])
 
+    def hold(self) -> None:
+        """Keep wide rows in memory, if they are few, for the products that follow `centre`."""
+        if len(self.data) <= min(self.data.n_columns, _MOST_CELLS_HELD // self.data.n_columns):
+            self._held = self.root()
+
     def times_covariance(self, vectors: Vectors) -> Vectors:
         """VS."""
+        if self._held is not None:
+            return (vectors @ self._held.T / self.data.total_weight) @ self._held
         return self.total(lambda a, _: (vectors @ a.T) @ a, 4 * len(vectors))
 
     def root(self) -> Float[np.ndarray, "row column"]:
@@ -137,29 +173,28 @@ class Rows:
         return triangle
 
 
-def decompose(rows: Rows, n: int | float, tolerance: float = 1e-8) -> Spectrum:
-    """`n` principal axes, or if `n` is a float those that hold that share of the variance.
-
-    Where the route is iterative, it ends when ‖Sv - λv‖ ≤ tolerance·λ for each of them.
-    """
+def decompose(rows: Rows, n: int | float) -> Spectrum:
+    """`n` principal axes, or if `n` is a float those that hold that share of the variance."""
     data = rows.data
     side = min(len(data), data.n_columns)
     is_small = side <= _LARGEST_SIDE and (
         side == data.n_columns or len(data) * data.n_columns <= _MOST_CELLS_HELD
     )
     is_share = isinstance(n, float)
-    count = (side if is_small else _SPARE_AXES) if is_share else int(n)
-    while (block := count + _SPARE_AXES) * _MOST_BLOCKS < side:
+    count = (side if is_small else SPARE_AXES) if is_share else int(n)
+    while (block := count + SPARE_AXES) * _MOST_BLOCKS < side:
         # Per cell, a pass costs about 4·block + 100 operations, and the direct route this many.
         direct = side * (1 + 6 * side / max(len(data), data.n_columns))
         n_passes = int(direct / (4 * block + 100)) if is_small else _MOST_PASSES
-        found = _by_krylov(rows, count, n_passes, tolerance) if n_passes >= _FEWEST_PASSES else None
+        found = _by_krylov(rows, count, n_passes) if n_passes >= _FEWEST_PASSES else None
         if found is None and not is_small:
             raise ArithmeticError(
                 f"the components did not settle in {n_passes} passes; ask for more"
             )
         if found is None or (is_small and _is_faint(found, side)):
             break
+        if _is_faint(found, side):
+            found = _by_deflation(rows, found)
         if not is_share or found.variances.sum() >= n * found.columns.sum():
             return found.leading(n)
         count *= 2
@@ -201,31 +236,53 @@ def leading_eigenpairs(matrix: Any, n: int) -> tuple[np.ndarray, Vectors]:
     return values[::-1][:n], vectors.T[::-1][:n]
 
 
-def _by_krylov(rows: Rows, n: int, n_passes: int, tolerance: float) -> Spectrum | None:
+def _by_krylov(rows: Rows, n: int, n_passes: int) -> Spectrum | None:
     """Block Lanczos with restarts, which stores only vectors. None if the passes run out."""
     rows.centre()
-    size, n_columns = n + _SPARE_AXES, rows.data.n_columns
+    size, n_columns = n + SPARE_AXES, rows.data.n_columns
     basis = images = np.empty((0, n_columns))
-    new = np.random.default_rng(0).normal(size=(size, n_columns))
+    new = np.random.default_rng(_SEED).normal(size=(size, n_columns))
     for _ in range(n_passes):
-        for _ in range(2):  # Orthogonalising twice is enough.
-            new = np.linalg.qr((new - (new @ basis.T) @ basis).T)[0].T
+        new = _orthonormal(new, basis)
         basis, images = np.vstack([basis, new]), np.vstack([images, rows.times_covariance(new)])
         values, turn = leading_eigenpairs(basis @ images.T, min(len(basis), 3 * size))
         axes = turn[:size] @ basis
         new = turn[:size] @ images - values[:size, None] * axes
         errors = np.linalg.norm(new[:n] / values[0], axis=1)
-        if (errors <= tolerance * values[:n] / values[0] + 1e-14).all():
+        if (errors <= _TOLERANCE * values[:n] / values[0] + 1e-14).all():
             return _spectrum(rows, values[:n], axes[:n])
         if len(basis) >= _MOST_BLOCKS * size:
             basis, images = turn @ basis, turn @ images
     return None
 
 
+def _by_deflation(rows: Rows, found: Spectrum) -> Spectrum:
+    """Take the strong axes out of the rows, and find the faint ones again in what is left."""
+    strong = found.leading(int((found.variances > _FAINTEST**0.5 * found.variances[0]).sum()))
+    n_faint, left = len(found.axes) - len(strong.axes), copy.copy(rows)
+    left.removed = [*rows.removed, strong.axes]
+    left.centre()
+    if not n_faint or left.columns.sum() <= NEGLIGIBLE * found.columns.sum():
+        variances = np.r_[strong.variances, np.zeros(n_faint)]
+        return found._replace(variances=variances, rest=left.columns.sum())
+    faint = decompose(left, n_faint)
+    variances, axes = np.r_[strong.variances, faint.variances], np.r_[strong.axes, faint.axes]
+    return found._replace(variances=variances, axes=axes, rest=faint.rest)
+
+
 def _spectrum(rows: Rows, variances: np.ndarray, axes: Vectors) -> Spectrum:
     variances, is_all = np.maximum(variances, 0), len(variances) == rows.data.n_columns
     rest = 0.0 if is_all else max(rows.columns.sum() - variances.sum(), 0.0)
     return Spectrum(rows.mean, variances, axes, rest, rows.columns)
+
+
+def _orthonormal(vectors: Vectors, beside: Vectors | None = None) -> Vectors:
+    """An orthonormal basis for the vectors' part off `beside`. Projecting twice is enough."""
+    if beside is None:
+        return np.linalg.qr(vectors.T)[0].T
+    for _ in range(2):
+        vectors = _orthonormal(vectors - (vectors @ beside.T) @ beside)
+    return vectors
 
 
 def _is_faint(found: Spectrum, side: int) -> bool:
