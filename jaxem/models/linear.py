@@ -114,7 +114,7 @@ class LinearGaussian(LatentVariableModel):
         if not isinstance(init, Mapping) or not init.keys() & set(ESTIMATED):
             raise TypeError(f"init must be an earlier fit, or a dictionary of {list(ESTIMATED)}")
         model = self
-        if self.n_factors is None and np.ndim(init.get("loadings")) == 2:
+        if self.n_factors is None and np.ndim(init.get("loadings", ())) == 2:
             model = self.replace(n_factors=np.shape(init["loadings"])[1])
         template = model.first_start(data, np.random.default_rng(0)).params
         if unknown := sorted(init.keys() - self.conclude(template, 0.0).keys()):
