@@ -23,12 +23,27 @@ def main():
 
     import jax
 
-    from benchmarks import defaults, density, families, iterations, memory, sweep
+    from benchmarks import (
+        defaults,
+        density,
+        families,
+        gpu,
+        iterations,
+        memory,
+        online,
+        reduction,
+        scale,
+        sequences,
+        sweep,
+    )
 
-    suites = [iterations.gmm, iterations.kmeans, density.kde, defaults.defaults, memory.memory]
-    suites = {
-        suite.__name__: suite for suite in (*suites, families.families, sweep.sweep, sweep.wine)
-    }
+    on_cpu = [
+        *(iterations.gmm, iterations.kmeans, sequences.hmm, density.kde, density.kde_grid),
+        *(reduction.pca, reduction.factors, reduction.ward, defaults.defaults, memory.memory),
+        *(families.families, sweep.sweep, sweep.wine, online.online, scale.streaming),
+    ]
+    on_gpu = [gpu.gpu_gmm, gpu.gpu_kmeans, density.kde]
+    suites = {suite.__name__: suite for suite in on_cpu + on_gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(suites)}")
     parser.add_argument("--gpu", action="store_true", help="larger shapes, on JAX's GPU")
@@ -43,8 +58,8 @@ def main():
     warnings.simplefilter("ignore")
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}, {platform.machine()}, {os.cpu_count()} cores\n")
-    for name in options.suites or (["gmm", "kmeans", "kde"] if options.gpu else suites):
-        suites[name](options.gpu)
+    for suite in [suites[name] for name in options.suites] or (on_gpu if options.gpu else on_cpu):
+        suite(options.gpu)
 
 
 if __name__ == "__main__":

@@ -115,12 +115,9 @@ def compare(title, contenders, shapes, repeats):
 
 def gmm(gpu):
     contenders = {"jaxem": jaxem_gmm, "sklearn": sklearn_gmm, "gmmx": gmmx_gmm}
-    contenders["pomegranate"] = functools.partial(pomegranate_gmm, device="cuda" if gpu else "cpu")
-    if gpu:
-        del contenders["sklearn"]
-    compare("Full GMM", contenders, GPU_GMM_SHAPES if gpu else GMM_SHAPES, repeats=2)
+    compare("Full GMM", contenders | {"pomegranate": pomegranate_gmm}, GMM_SHAPES, repeats=2)
 
 
 def kmeans(gpu):
     contenders = {"jaxem": jaxem_kmeans, "sklearn": sklearn_kmeans, "faiss": faiss_kmeans}
-    compare("k-means", contenders, GPU_KMEANS_SHAPES if gpu else KMEANS_SHAPES, repeats=5)
+    compare("k-means", contenders, KMEANS_SHAPES, repeats=5)

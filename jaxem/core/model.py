@@ -252,6 +252,10 @@ class LatentVariableModel(Module):
         """The final θ, with any entries that only scoring needs filled in."""
         return params
 
+    def rows_of(self, params: Params) -> np.ndarray | None:
+        """The data's rows, if a θ with nothing to learn holds its own copy of them, in order."""
+        return None
+
     def extended(self, params: Params, sample: Dataset, data: Dataset) -> Params:
         """θ for all the data, from the θ that was fitted to a sample from `learning_rows`."""
         return params

@@ -50,10 +50,12 @@ def _are_sequences(data: Any) -> bool:
 
 
 def _end_to_end(parts: Any) -> Any:
-    if all(frames.is_frame(part) and not frames.is_series(part) for part in parts):
+    if all(map(frames.is_frame, parts)):
         import narwhals as nw
 
-        tables = [nw.from_native(part, eager_only=True) for part in parts]
+        name = str(getattr(parts[0], "name", None) or 0)
+        given = [nw.from_native(part, eager_only=True, allow_series=True) for part in parts]
+        tables = [t.alias(name).to_frame() if isinstance(t, nw.Series) else t for t in given]
         _check_alike([sorted(map(str, table.columns)) for table in tables])
         return nw.concat([table[:, tables[0].columns] for table in tables]).to_native()
     if any(isinstance(part, jax.core.Tracer) for part in parts):

@@ -26,6 +26,7 @@ _PASS_OVERHEAD = 2e4
 _WORTH_THREADS = 1.5e6
 _ONE_DISPATCH = 2e8
 _SLOTS = 256
+_CORES_IN_ACCELERATOR = 100
 
 # The second M-step from labels takes its moments about the right means.
 _STEPS_FROM_LABELS = 2
@@ -170,7 +171,8 @@ class Driver:
         while n_steps > 0 and path.status == Status.RUNNING:
             before = path.scalars
             if not isinstance(source, HostPasses):
-                n = int(min(n_steps, _SLOTS, max(_ONE_DISPATCH / self.cost, 8)))
+                cores = 1 if jax.default_backend() == "cpu" else _CORES_IN_ACCELERATOR
+                n = int(min(n_steps, _SLOTS, max(cores * _ONE_DISPATCH / self.cost, 8)))
                 arguments = (self.model, path.state, settings, source, n)
                 state, objectives = compiled(iterate, _SLOTS, brief=True)(*arguments)
                 path = Path(state)

@@ -220,7 +220,9 @@ class Job:
     def _unfitted(self, start: Start) -> Fit:
         """The `Fit` of a model with nothing to learn."""
         weights = None if self.data.weights is None else self.data.weights.copy()
-        data = dataclasses.replace(self.data, x=self.data.x.copy(), weights=weights)
+        x = self.model.rows_of(start.params)
+        x = self.data.x.copy() if x is None else x
+        data = dataclasses.replace(self.data, x=x, weights=weights)
         return self._fit(self.model, start.params, None, Deferred(evaluate, data), [])
 
     def _explain(self, contest: Contest, path: Path) -> Exception:
