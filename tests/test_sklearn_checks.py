@@ -9,9 +9,13 @@ from jaxem import sklearn as ours
 
 ESTIMATORS = [
     ours.GaussianMixture(),
+    ours.EMEstimator(jaxem.GMM(1)),
     ours.BayesianGaussianMixture(),
     ours.KMeans(),
-    ours.EMEstimator(jaxem.GMM(1)),
+    ours.MiniBatchKMeans(),
+    ours.KernelDensity(),
+    ours.PCA(),
+    ours.FactorAnalysis(),
 ]
 
 # Checks that scikit-learn runs on its own estimators besides those of `check_estimator`.
@@ -38,4 +42,8 @@ def test_check_estimator(estimator):
     assert len(results) > 35 and not unpassed
     for name in ON_FRAMES + ON_TRANSFORMERS * hasattr(estimator, "transform"):
         getattr(estimator_checks, name)(type(estimator).__name__, estimator)
-    jax.clear_caches()
+    if type(estimator) not in (
+        ours.GaussianMixture,
+        ours.KMeans,
+    ):  # The next reuses these programs.
+        jax.clear_caches()

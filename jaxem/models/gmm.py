@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Array
 
 from jaxem.core.arguments import number
-from jaxem.core.batch import Batch, as_batch
+from jaxem.core.batch import as_batch
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params, Start
-from jaxem.core.posteriors import Categorical
 from jaxem.core.summary import Summary
 from jaxem.families.gaussian import DEFAULT_FLOOR, Gaussian
 from jaxem.families.prior import Prior
-from jaxem.models.mixture import Mixture, components
+from jaxem.models.mixture import Mixture
 from jaxem.models.seeding import nearest
 
 _ROWS_FOR_A_START = 8192
@@ -84,13 +82,6 @@ class GMM(Mixture):
         """Collapses, judged against the data's own floor."""
         model = self.replace(min_variance=0.0).adapt(data.summary) if self.min_variance else self
         return super(GMM, model).flaws(params, data, rows)
-
-    def impute(self, params: Params, batch: Batch) -> tuple[Array, Array]:
-        """Blend the components' conditionals, by the law of total variance."""
-        r = Categorical(self.log_joint(params, batch)).probs.T[:, None]
-        means, variances = self.family.completions(components(params), batch)
-        mean = (r * means).sum(axis=0)
-        return mean.T, (r * (variances + (means - mean[None]) ** 2)).sum(axis=0).T
 
     def marginal(self, params: Params, columns: np.ndarray) -> tuple["GMM", Params]:
         """Keep those columns of each μ and Σ."""

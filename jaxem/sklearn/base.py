@@ -58,9 +58,7 @@ class Adapter(BaseEstimator):
     def _fit(self, model: LatentVariableModel, X: Any, weights: Any, **options: Any) -> Fit:
         """`jaxem.fit`, with its warnings left for `_keep` to give."""
         progress = bool(getattr(self, "verbose", False))
-        with warnings.catch_warnings(action="ignore", category=errors.ConvergenceWarning):
-            warnings.simplefilter("ignore", errors.DegenerateFitWarning)
-            return fit(model, X, weights=weights, progress=progress, **options)
+        return fit(model, X, weights=weights, progress=progress, warn=False, **options)
 
     def _keep(self, result: Fit, *, is_unfinished: bool) -> None:
         """Store the fit, and warn if it is unfinished or degenerate."""
@@ -92,13 +90,10 @@ class Adapter(BaseEstimator):
         return density, X
 
     def _warn_of_unused(self, **defaults: Any) -> None:
-        """These arguments only choose how scikit-learn reaches a result that jaxem gives too."""
+        """These arguments only tune scikit-learn's route to a result, and jaxem has its own."""
         for name, default in defaults.items():
             if (value := getattr(self, name)) != default:
-                message = (
-                    f"{name}={value!r} has no effect: jaxem reaches the exact result its own way; "
-                    "leave the argument out"
-                )
+                message = f"{name}={value!r} has no effect on how jaxem fits; leave it out"
                 warnings.warn(message, UserWarning, stacklevel=3)
 
 
@@ -159,6 +154,14 @@ def count_groups(name: str, wanted: int, X: np.ndarray, weights: Weights) -> int
         )
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return found
+
+
+def average(scores: np.ndarray, sample_weight: Any) -> tuple[float, float]:
+    """The mean score of the rows that count, and the number of observations."""
+    if (weights := read_weights(sample_weight, len(scores))) is None:
+        return float(scores.mean(dtype=np.float64)), len(scores)
+    total = float(weights.sum())
+    return float(np.where(weights > 0, scores, 0) @ weights) / total, total
 
 
 def best_of(fits: Iterable[Fit]) -> Fit:

@@ -16,6 +16,7 @@ from jaxem.models.seeding import SEEDINGS
 from jaxem.sklearn.base import (
     Adapter,
     Weights,
+    average,
     best_of,
     count_groups,
     edited,
@@ -27,15 +28,23 @@ from jaxem.sklearn.base import (
 )
 
 
-class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Adapter):
+class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Adapter):
     """Starts and predictions, which do not depend on how the centres are moved."""
 
     n_clusters: int
     init: Any
     n_init: int | str
-    tol: float | None
     random_state: Any
     _n_drawn: int
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Fit, and give each row's nearest centre."""
+        self.fit(X, sample_weight=sample_weight)
+        return self.labels_ if hasattr(self, "labels_") else self.predict(X)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Fit, and give the distance from each row to each centre."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def predict(self, X: Any) -> np.ndarray:
         """The nearest centre to each row."""
@@ -50,8 +59,10 @@ class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of these rows."""
         density, X = self._query(X)
-        weights = read_weights(sample_weight, len(X))
-        return -_inertia(density, X, weights, density.predict(X))
+        gaps = density.params["mean"][density.predict(X)]
+        gaps -= X
+        mean, n = average(np.einsum("ij,ij->i", gaps, gaps), sample_weight)
+        return -n * mean
 
     def _search(self, X: np.ndarray, weights: Weights, **options: Any) -> Fit:
         """The best fit from the starts that `init` and `n_init` ask for."""
@@ -76,13 +87,6 @@ class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, 
         starts = [read_array("init", centres, (k, X.shape[1])) for centres in starts]
         return best_of(self._fit(model, X, weights, init=c, **options) for c in starts)
 
-    def _tolerance(self, X: np.ndarray, weights: Weights) -> float | None:
-        """Moving the centres by a squared distance d in all gains about d / 2K for each row."""
-        if self.tol is None or number("tol", self.tol) == 0:
-            return None
-        variance = read(X, weights=weights).summary.variance.mean()
-        return self.tol * variance / (2 * whole_number("n_clusters", self.n_clusters)) or None
-
     def _density(self) -> Density:
         return edited(super()._density(), mean=self.cluster_centers_)
 
@@ -91,7 +95,7 @@ class _Centres(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, 
         return len(self.cluster_centers_)
 
 
-class KMeans(_Centres):
+class KMeans(BaseKMeans):
     """k-means, with the arguments, methods and attributes of `sklearn.cluster.KMeans`.
 
     Args:
@@ -154,9 +158,9 @@ class KMeans(_Centres):
         self._keep(result, is_unfinished=False)
         return self
 
-
-def _inertia(density: Density, X: np.ndarray, weights: Weights, labels: np.ndarray) -> float:
-    gaps = density.params["mean"][labels]
-    gaps -= X
-    squares = np.einsum("ij,ij->i", gaps, gaps)
-    return float(squares.sum() if weights is None else squares @ weights)
+    def _tolerance(self, X: np.ndarray, weights: Weights) -> float | None:
+        """Moving the centres by a squared distance d in all gains about d / 2K for each row."""
+        if self.tol is None or number("tol", self.tol) == 0:
+            return None
+        variance = read(X, weights=weights).summary.variance.mean()
+        return self.tol * variance / (2 * whole_number("n_clusters", self.n_clusters)) or None

@@ -14,7 +14,7 @@ from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.fitting.result import Fit
 from jaxem.models.gmm import GMM
 from jaxem.sklearn import layout
-from jaxem.sklearn.base import Weights, edited, read_array, renumbered
+from jaxem.sklearn.base import Weights, average, edited, read_array, renumbered
 from jaxem.sklearn.mixture import BaseMixture
 
 
@@ -87,12 +87,12 @@ class GaussianMixture(BaseMixture):
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """2p - 2·log L on these rows. Lower is better."""
-        mean, n = self._mean_score(X, sample_weight)
+        mean, n = average(self.score_samples(X), sample_weight)
         return 2 * self._n_parameters() - 2 * n * mean
 
     def bic(self, X: Any, sample_weight: Any = None) -> float:
         """p·log N - 2·log L on these rows. Lower is better."""
-        mean, n = self._mean_score(X, sample_weight)
+        mean, n = average(self.score_samples(X), sample_weight)
         return float(np.log(n)) * self._n_parameters() - 2 * n * mean
 
     def _n_parameters(self) -> int:

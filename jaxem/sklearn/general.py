@@ -14,7 +14,7 @@ from jaxem.core.precision import allow_float64
 from jaxem.engine.loop import check_model_type
 from jaxem.engine.verdict import Status
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER
-from jaxem.sklearn.base import Adapter, read_n_init, read_seed, read_weights
+from jaxem.sklearn.base import Adapter, average, read_n_init, read_seed, read_weights
 
 
 def _has_components(estimator: "EMEstimator") -> bool:
@@ -99,9 +99,12 @@ class EMEstimator(ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixi
         return density.log_prob(X, **options)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> float:
-        """The mean log density."""
-        scores = self.score_samples(X, **options).astype(np.float64)
-        return float(np.average(scores, weights=read_weights(sample_weight, len(scores))))
+        """The mean log density of a row. A model of sequences takes a weight for each of them."""
+        scores = self.score_samples(X, **options)
+        if self.fit_.model.sequential and sample_weight is not None:
+            lengths = options.get("lengths", [len(scores)])
+            sample_weight = np.repeat(np.array(read_weights(sample_weight, len(lengths))), lengths)
+        return average(scores, sample_weight)[0]
 
     def transform(self, X: Any, **options: Any) -> np.ndarray:
         """The model's own coordinates; failing those `predict_proba`, or else the log density."""

@@ -22,6 +22,7 @@ from jaxem.sklearn import layout
 from jaxem.sklearn.base import (
     Adapter,
     Weights,
+    average,
     best_of,
     count_groups,
     edited,
@@ -69,6 +70,7 @@ class BaseMixture(DensityMixin, Adapter, metaclass=ABCMeta):
         seeding = _SEEDINGS[one_of("init_params", self.init_params, _SEEDINGS)]
         one_of("algorithm", self.algorithm, ("auto", "em", "squarem"))
         whole_number("verbose_interval", self.verbose_interval)
+        read_n_init(self.n_init)
         is_warm = self.warm_start and hasattr(self, "fit_")
         X = self._read(X, reset=not is_warm, ensure_min_samples=2)
         weights = read_weights(sample_weight, len(X))
@@ -107,7 +109,7 @@ class BaseMixture(DensityMixin, Adapter, metaclass=ABCMeta):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log density."""
-        return self._mean_score(X, sample_weight)[0]
+        return average(self.score_samples(X), sample_weight)[0]
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their components, grouped by component. `random_state` seeds them."""
@@ -193,10 +195,3 @@ class BaseMixture(DensityMixin, Adapter, metaclass=ABCMeta):
         return edited(
             self.fit_, weights=self.weights_, mean=self.means_, **{layout.key(kind): stack}
         )
-
-    def _mean_score(self, X: Any, sample_weight: Any) -> tuple[float, float]:
-        """The mean log density, and the number of observations."""
-        scores = self.score_samples(X).astype(np.float64)
-        weights = read_weights(sample_weight, len(scores))
-        total = len(scores) if weights is None else weights.sum()
-        return float(np.average(scores, weights=weights)), float(total)
