@@ -35,6 +35,8 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     init: Any
     n_init: int | str
     random_state: Any
+    cluster_centers_: np.ndarray
+    labels_: np.ndarray
     _n_drawn: int
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:

@@ -143,10 +143,11 @@ class MiniBatchKMeans(BaseKMeans):
         """Set the attributes, and keep what the next `partial_fit` goes on from."""
         k, dtype = result.model.n_components, self.cluster_centers_.dtype if stream else X.dtype
         sizes = np.full(k, result.n_observations / k)
-        vars(self).pop("labels_", None)
         if self.compute_labels:
             self.labels_ = result.predict(X)
             sizes = np.bincount(self.labels_, weights, k).astype(np.float64)
+        elif hasattr(self, "labels_"):
+            del self.labels_
         self._sizes: np.ndarray = self._sizes + sizes if stream else sizes
         self._stream = stream
         self.cluster_centers_, self.inertia_ = result.params["mean"].astype(dtype), result.inertia
