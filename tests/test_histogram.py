@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxem
+from jaxem import Histogram
 from jaxem.core.data import read
-from jaxem.models.histogram import Histogram
 from jaxem.testing import check_model
 
 RNG = np.random.default_rng(0)
@@ -93,3 +93,9 @@ def test_bad_input_is_named(call, message):
 @pytest.mark.slow
 def test_it_passes_check_model():
     check_model(Histogram(), X)
+
+
+def test_a_frames_labels_are_counted():
+    frame = pytest.importorskip("pandas").DataFrame({"city": ["b", "a", "b", "b"]})
+    fit = jaxem.fit(Histogram(), frame)
+    np.testing.assert_allclose(np.exp(fit.log_prob(frame[1:3])), [0.25, 0.75])

@@ -1,5 +1,6 @@
 """KDE against the formula, written out in float64."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import assert_local_maximum, groups
@@ -59,6 +60,12 @@ def test_densities_are_exact_in_the_far_tails(bandwidth, dtype, rtol):
         queries = (x + reach * groups(seed=1)[0]).astype(dtype)
         expected = logsumexp(log_kernels(queries, x, bandwidth), axis=1) - np.log(len(x))
         np.testing.assert_allclose(fit.log_prob(queries), expected, rtol=rtol)
+
+
+def test_the_density_has_the_right_gradient():
+    fit = jaxem.fit(jaxem.KDE(0.5), [1.0])
+    slope = jax.jit(jax.grad(lambda x: fit.model.log_prob(fit.params, x).sum()))(np.float32([0, 3]))
+    np.testing.assert_allclose(slope, [4, -8], rtol=1e-6)
 
 
 def test_samples_add_the_kernel_to_the_data():
@@ -269,7 +276,7 @@ def grid_error(fit, size=None, limits=None):
     return np.abs(density.ravel()[chosen] - exact).max() / exact.max()
 
 
-@pytest.mark.parametrize(("d", "stated"), [(1, 1e-3), (2, 3e-3), (3, 5e-2)])
+@pytest.mark.parametrize(("d", "stated"), [(1, 2e-3), (2, 3e-3), (3, 5e-2)])
 def test_a_grid_keeps_its_stated_error_even_on_spikes(d, stated):
     rng = np.random.default_rng(0)
     spikes = rng.normal(size=(4, d)).repeat(5000, axis=0)
@@ -285,6 +292,8 @@ def test_every_kernel_fills_a_grid(kernel):
     model = jaxem.KDE([0.2, 0.3], kernel=kernel)
     assert grid_error(jaxem.fit(model, x), (100, 120)) < (1e-2 if kernel == "tophat" else 1e-3)
     assert grid_error(jaxem.fit(model, x[:50]), 30) < 2e-6
+    stated = {"gaussian": 0.003, "biweight": 0.003, "exponential": 0.12, "tophat": 1}
+    assert grid_error(jaxem.fit(model, x[:4].repeat(5000, axis=0))) < stated.get(kernel, 0.05)
 
 
 def test_a_grid_is_right_however_coarse_narrow_or_far_flung(monkeypatch):

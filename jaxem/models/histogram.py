@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.batch import Batch
 from jaxem.core.constraints import held, simplex
-from jaxem.core.convert import column_name
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, Start
+from jaxem.core.names import categories_of, column_name
 from jaxem.core.posteriors import PointMass
 from jaxem.models.bandwidths import Column
 from jaxem.models.histogram_bins import WIDTHS
@@ -37,7 +37,7 @@ class Histogram(LatentVariableModel):
         range: The outer edges, as (low, high) for all columns or for each. No row may be outside.
         discrete: Whether each distinct value has its own probability; one answer, or one per
             column. By default, where no bins or range are given, a column is discrete if it holds
-            whole numbers that lie within 100 of each other.
+            whole numbers that lie within 100 of each other. A data frame's labels always are.
     """
 
     hard = True
@@ -129,7 +129,9 @@ class Histogram(LatentVariableModel):
         """A column's values or edges, and its number of cells."""
         x, name = np.asarray(data.x[:, j], np.float64), column_name(data.names, j)
         is_whole = bool((x == np.round(x)).all())
-        if discrete is None:
+        if data.names and data.names[j] in categories_of(data.names):
+            discrete = True
+        elif discrete is None:
             is_free = bins is None and np.isinf(span).all()
             discrete = is_free and is_whole and np.ptp(x) <= _MOST_VALUES
         if discrete:
@@ -150,6 +152,11 @@ class Histogram(LatentVariableModel):
         return marks, len(marks) - (not discrete)
 
     # What the engine and the fit ask
+
+    def categorical_columns(self, names: tuple[str, ...]) -> list[int]:
+        """A data frame may hold labels in any column that is not declared to be binned."""
+        answers = _each("discrete", self.discrete, len(names))
+        return [j for j, discrete in enumerate(answers) if discrete is not False]
 
     def constraints_of(self, params: Params) -> Any:
         """Only the table is free."""

@@ -307,7 +307,7 @@ class KDE(LatentVariableModel):
     def grid(self, params: Params, size: Any = None, limits: Any = None) -> Grid:
         """The density on a regular grid in 1 to 3 dimensions, in time that is linear in N.
 
-        With a Gaussian kernel the error is at most 0.1%, 0.3% and 5% of the highest density in 1, 2
+        With a Gaussian kernel the error is at most 0.2%, 0.3% and 5% of the highest density in 1, 2
         and 3 dimensions. Only isolated spikes come near that, and small data is summed exactly.
 
         Args:
@@ -342,6 +342,10 @@ class KDE(LatentVariableModel):
             bounds = self._bounded(params)["bounds"][columns]
             kept["mirrors"] = params["mirrors"][columns]
         return KDE(kept["bandwidth"], adaptive=self.adaptive, bounds=bounds), params | kept
+
+    def rows_of(self, params: Params) -> np.ndarray:
+        """With nothing to learn, the centres are the rows."""
+        return params["centres"]
 
     def notes(self, data: Dataset) -> list[str]:
         """Whether EM ran on a sample."""

@@ -19,7 +19,7 @@ MOST_POINTS = 2**24
 _DEFAULT_SIZE = {1: 1024, 2: 256, 3: 64}
 # Linear binning is off by at most Σ (step / h)² / 8 of a Gaussian's peak.
 _CELLS_PER_BANDWIDTH = {1: 24, 2: 10, 3: 3}
-_POOLS_PER_CELL = 16
+_POOLS_PER_CELL = 8
 _WIDTHS_PER_DOUBLING = 8
 _TAIL, _VISIBLE = 1e-6, 1e-4
 # Summing this many terms exactly takes a moment, and a cell of an FFT costs about three of them.
@@ -221,17 +221,19 @@ def _bin_by_pools(
     x: np.ndarray, weights: np.ndarray, low: float, step: float, size: int
 ) -> np.ndarray:
     """`bin_linearly` for one column, in half the work: rows first gather in very narrow pools."""
+    n_pools = size * _POOLS_PER_CELL
+    n_rows, are_equal = max(2 * _CHUNK, 2 * n_pools), weights.strides == (0,)
 
     def gather(starts: range) -> np.ndarray:
-        pools = np.zeros(size * _POOLS_PER_CELL)
+        pools = np.zeros(n_pools)
         for start in starts:
-            place = x[start : start + _CHUNK] - low
+            place = x[start : start + n_rows] - low
             place *= _POOLS_PER_CELL / step
-            np.add.at(pools, place.astype(np.intp), weights[start : start + _CHUNK])
-        return pools.reshape(size, -1)
+            masses = None if are_equal else weights[start : start + n_rows]
+            pools += np.bincount(place.astype(np.intp), masses, n_pools)
+        return pools.reshape(size, -1) * (weights[0] if are_equal else 1)
 
-    # One thread can find its rows' pools while the other adds to its own.
-    starts = range(0, len(x), _CHUNK)
+    starts = range(0, len(x), n_rows)
     with ThreadPoolExecutor(1) as helper:
         other = helper.submit(gather, starts[1::2])
         pools = gather(starts[::2]) + other.result()

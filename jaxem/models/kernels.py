@@ -6,7 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
+
+_LOG2_E = 1 / math.log(2)
 
 
 class Kernel(ABC):
@@ -52,7 +56,7 @@ class Gaussian(Kernel):
     is_compact = False
 
     def profile(self, r2: Any, xp: Any = jnp) -> Any:
-        return xp.exp(-0.5 * r2)
+        return np.exp(-0.5 * r2) if xp is np else _quick_exp2(-0.5 * _LOG2_E * r2)
 
     def log_profile(self, r2: Array) -> Array:
         return -0.5 * r2
@@ -76,7 +80,7 @@ class Exponential(Kernel):
     is_compact = False
 
     def profile(self, r2: Any, xp: Any = jnp) -> Any:
-        return xp.exp(-xp.sqrt(r2))
+        return np.exp(-np.sqrt(r2)) if xp is np else _quick_exp2(-_LOG2_E * jnp.sqrt(r2))
 
     def log_profile(self, r2: Array) -> Array:
         return -jnp.sqrt(r2)
@@ -153,7 +157,7 @@ class Cosine(Kernel):
             return key, jnp.where(is_done, points, trial), is_done | is_kept
 
         start = (key, jnp.zeros((n, d), dtype), jnp.zeros((n, 1), bool))
-        return jax.lax.while_loop(lambda state: ~state[2].all(), attempt, start)[1]
+        return lax.while_loop(lambda state: ~state[2].all(), attempt, start)[1]
 
 
 KERNELS: dict[str, Kernel] = {
@@ -169,3 +173,23 @@ KERNELS: dict[str, Kernel] = {
 
 def _log_beta(a: float, b: float) -> float:
     return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+
+
+@jax.custom_jvp
+def _quick_exp2(t: Array) -> Array:
+    """2ᵗ for t ≤ 0, which levels off near the smallest float. On a CPU it outruns XLA's own.
+
+    With t = n + f and |f| ≤ 1/2, 2ᶠ is a short Taylor series and 2ⁿ is a float's exponent bits.
+    """
+    info, is_single = jnp.finfo(t.dtype), t.dtype == jnp.float32
+    t = jnp.where(t < 0.8 * info.minexp, 0.8 * info.minexp, t)
+    n = lax.round(t, lax.RoundingMethod.TO_NEAREST_EVEN)
+    series: Any = 0.0
+    for k in range(6 if is_single else 12, -1, -1):
+        series = series * (t - n) + math.log(2) ** k / math.factorial(k)
+    # Adding 2^nmant leaves the biased exponent in the lowest bits.
+    bits = lax.bitcast_convert_type(n + float(2**info.nmant + info.maxexp - 1), f"int{info.bits}")
+    return series * lax.bitcast_convert_type(bits << info.nmant, t.dtype)
+
+
+_quick_exp2.defjvps(lambda change, value, _: change * value * math.log(2))
