@@ -203,6 +203,7 @@ def test_a_rule_on_several_columns_has_the_joint_rate():
 SQUARE = np.random.default_rng(0).random((272, 2)) ** [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -233,6 +234,7 @@ def test_a_uniform_density_is_1_at_its_bounds_even_where_float32_rounds_them():
     np.testing.assert_allclose(np.exp(fit.log_prob(x[:2])), 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_em_learns_with_reflections_and_adaptive_widths():
     x = np.random.default_rng(0).exponential(size=(272, 1))
     fit = jaxem.fit(jaxem.KDE(bounds=(0, None), adaptive=True), x, tol=1e-12)
@@ -329,6 +331,7 @@ def test_a_million_sorted_rows_learn_from_a_sample_and_keep_every_kernel():
     assert "1,000,000 rows" in repr(fit) and "estimate from that sample" in repr(fit)
 
 
+@pytest.mark.slow
 def test_a_sample_is_not_misled_by_copies_heavy_rows_or_ties():
     rng = np.random.default_rng(0)
     x = rng.normal(size=272)

@@ -48,10 +48,10 @@ class Histogram(LatentVariableModel):
         # Rules and counts are static and edges are traced, so they are kept apart.
         self._rules = tuple(None if isinstance(b, np.ndarray) else b for b in given)
         self._edges = tuple(b for b in given if isinstance(b, np.ndarray))
-        self.range = None if range is None else read_ranges("range", range)
+        self.range: Any = None if range is None else read_ranges("range", range)
         if discrete is not None and (np.asarray(discrete).dtype != bool or np.ndim(discrete) > 1):
             raise TypeError(f"discrete must be True, False or one per column, not {discrete!r}")
-        self.discrete = None if discrete is None else tuple(np.atleast_1d(discrete).tolist())
+        self.discrete: Any = None if discrete is None else tuple(np.atleast_1d(discrete).tolist())
         if self.discrete and all(self.discrete) and (bins is not None or range is not None):
             raise ValueError("discrete values have no bins or range; give one or the other")
 
@@ -59,7 +59,9 @@ class Histogram(LatentVariableModel):
 
     def e_step(self, params: Params, batch: Batch) -> PointMass:
         """Each row's cell, numbered along the flattened table."""
-        cell, log_volume, is_inside = 0, 0.0, True
+        cell: Any = 0
+        log_volume: Any = 0.0
+        is_inside: Any = True
         for x, bins, n in zip(batch.centred.T, params["bins"], params["probs"].shape, strict=True):
             marks = jnp.asarray(bins, batch.dtype)
             i = jnp.clip(jnp.searchsorted(marks, x, side="right") - 1, 0, n - 1)
@@ -133,7 +135,7 @@ class Histogram(LatentVariableModel):
             discrete = True
         elif discrete is None:
             is_free = bins is None and np.isinf(span).all()
-            discrete = is_free and is_whole and np.ptp(x) <= _MOST_VALUES
+            discrete = bool(is_free and is_whole and np.ptp(x) <= _MOST_VALUES)
         if discrete:
             marks = np.unique(x)
         elif isinstance(bins, np.ndarray):

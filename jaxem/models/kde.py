@@ -1,5 +1,6 @@
 """Kernel density estimation, as a mixture with one kernel fixed on each row."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -80,7 +81,7 @@ class KDE(LatentVariableModel):
         self.bounds: Any = None if bounds is None else read_ranges("bounds", bounds)
         self.max_rows = whole_number("max_rows", max_rows, 2)
         self.scored_apart = kernel != "gaussian" or bounds is not None
-        self._is_closed = () if bounds is None else tuple(np.isfinite(self.bounds).ravel().tolist())
+        self._is_closed = () if self.bounds is None else tuple(map(math.isfinite, self.bounds.flat))
         self._floor: Any = None
 
     @staticmethod

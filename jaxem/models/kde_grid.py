@@ -53,7 +53,7 @@ def on_grid(kernel: Kernel, params: Params, size: Any, limits: Any) -> Grid:
     bounds = params.get("bounds", np.tile([-np.inf, np.inf], (d, 1)))
     extent, margin = _extent(x), reach(kernel, params, _VISIBLE)
     ends = _ends(limits, np.c_[extent[0] - margin, extent[1] + margin].clip(*bounds.T[..., None]))
-    axes = tuple(np.linspace(*pair, n) for pair, n in zip(ends, _sizes(size, d), strict=True))
+    axes = tuple(np.linspace(a, b, n) for (a, b), n in zip(ends, _sizes(size, d), strict=True))
     stops = list(map(_unfolded, axes, bounds, *tiles(bounds, reach(kernel, params, _TAIL), np)))
     density = np.zeros([len(axis) for axis in axes])
     covariance = h if h.ndim == 2 else np.diag(h**2 * np.ones(d))
@@ -202,8 +202,9 @@ def _ends(limits: Any, usual: np.ndarray) -> np.ndarray:
 
 def _unfolded(axis: np.ndarray, bounds: np.ndarray, first: int, count: int) -> _Stops:
     """The images of the grid points that are inside the bounds."""
-    points = np.flatnonzero((axis >= bounds[0]) & (axis <= bounds[1]))
-    places = image(axis[points], np.arange(first, first + count)[:, None], *bounds, np).ravel()
+    low, high = bounds
+    points = np.flatnonzero((axis >= low) & (axis <= high))
+    places = image(axis[points], np.arange(first, first + count)[:, None], low, high, np).ravel()
     order = np.argsort(places, kind="stable")
     return _Stops(places[order], np.tile(points, count)[order])
 
