@@ -15,6 +15,7 @@ from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
 from jaxem.core.family import Family
 from jaxem.core.fixed import check_fixed
+from jaxem.core.gaps import with_stand_ins
 from jaxem.core.model import LatentVariableModel, Params, Search, Start, random_key
 from jaxem.core.posteriors import Assignment, Categorical
 from jaxem.core.precision import allow_float64
@@ -22,7 +23,7 @@ from jaxem.core.summary import Summary
 from jaxem.models import chain_params, hmm_seeding
 from jaxem.models.chain import Chain, Trellis, count_moves, expect_moves, viterbi, walk
 from jaxem.models.discrete import DiscreteModel, proportions
-from jaxem.models.hmm_rows import map_tiles, seen_rows, seen_steps, sum_tiles
+from jaxem.models.hmm_rows import map_tiles, seen_rows, sum_tiles
 from jaxem.models.mixture import Mixture
 from jaxem.models.nested import Nested
 
@@ -52,7 +53,7 @@ class HMM(DiscreteModel):
     """
 
     sequential = True
-    handles_missing = True  # type: ignore[assignment]
+    handles_missing = True
     own_names = ("initial", "transitions")
 
     def __init__(
@@ -128,8 +129,10 @@ class HMM(DiscreteModel):
         def gather(tile: Batch, probs: Array) -> Any:
             return self.family.gather(own, tile, Categorical.from_probs(probs.T), fixed)
 
+        moments = self.over_emissions(gather, batch, q)
         return Counts(
-            *self.over_emissions(gather, batch, q),
+            count=moments.count,
+            total=moments.total,
             initial=(q.probs.T * jnp.where(is_first, batch.weights, 0)[None]).sum(axis=1),
             transitions=count_moves(q, batch.weights, is_first),
         )
@@ -169,7 +172,7 @@ class HMM(DiscreteModel):
         return chain_params.logarithms(jnp.asarray(params[name]), self.fixed.get(name))
 
     def _seen(self, batch: Batch) -> tuple[Batch, Array]:
-        return seen_steps(batch, self._centre, self.family.handles_missing)
+        return with_stand_ins(batch, self._centre, self.family.handles_missing)
 
     def _width(self, batch: Batch) -> int:
         return self.width(None, batch.centred.shape[1])
@@ -218,7 +221,7 @@ class HMM(DiscreteModel):
 
     @property
     def _allowed(self) -> np.ndarray:
-        return self.fixed.get("transitions", np.ones((self.n_states,) * 2)) != 0
+        return np.asarray(self.fixed.get("transitions", np.ones((self.n_states,) * 2))) != 0
 
     def start_from_labels(self, labels: np.ndarray, data: Dataset) -> Start:
         """The M-step from the labels."""
@@ -371,7 +374,7 @@ def _simulate(
     model: HMM, key: PRNGKeyArray, params: Params, n: int
 ) -> tuple[Float[Array, "row column"], Int[Array, " row"]]:
     first, second = jax.random.split(key)
-    states = walk(first, *(jnp.asarray(params[name]) for name in model.own_names), n)
+    states = walk(first, jnp.asarray(params["initial"]), jnp.asarray(params["transitions"]), n)
     return model.family.samples(second, model.of_family(params), states), states
 
 

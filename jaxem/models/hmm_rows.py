@@ -7,28 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
 from jaxem.core.precision import wide
 
 _FEWEST_ROWS = 512
-
-
-def seen_steps(batch: Batch, centre: Any, handles_missing: bool) -> tuple[Batch, Bool[Array, "*"]]:
-    """The batch with a stand-in for each row of only NaN, and which rows need none.
-
-    Weight 0 does not mask NaN, so the stand-in is an observed row, or failing that the `centre`.
-    """
-    x = batch.centred
-    if batch.missing < x.shape[1]:
-        return batch, jnp.ones(len(x), bool)
-    is_seen = batch.observed.any(axis=1)
-    usual = batch.shift(batch.origin + 1 if centre is None else centre)
-    usual = jnp.where(is_seen.any(), x[is_seen.argmax()], usual)
-    x = jnp.where(is_seen[:, None], x, usual[None])
-    return batch.replace(centred=x, missing=(x.shape[1] - 1) * handles_missing), is_seen
 
 
 def seen_rows(data: Dataset) -> tuple[Dataset, np.ndarray]:
