@@ -87,7 +87,7 @@ def shard(data: Dataset, origin: np.ndarray, width: int, mesh: Mesh) -> Shards:
             blocks = blocks.replace(weights=weights)  # Another device's lanes may need padding.
         if size == 0:
             weights = None if blocks.weights is None else np.zeros_like(blocks.weights)
-            blocks = blocks.replace(n_rows=0 * blocks.n_rows, weights=weights)
+            blocks = blocks.replace(n_rows=np.array(0), weights=weights)
         return jax.tree.map(lambda a: jax.device_put(a[None], device), blocks)
 
     def stack(*leaves: jax.Array) -> jax.Array:
