@@ -242,6 +242,13 @@ class LatentVariableModel(Module):
         """About how many numbers a pass holds for each row, which sets the size of a block."""
         return n_columns * (self.n_components or 8)
 
+    def specialised(self, params: Params, data: Dataset) -> Self | None:
+        """This model with a faster kernel that is accurate at θ, for one step on large data.
+
+        The step is taken again without it, unless it is accurate at the θ that results too.
+        """
+        return None
+
     def rounding(self, params: Params, batch: Batch) -> Any:
         """The error in one row's evidence that ill-conditioning adds to ordinary rounding."""
         return 0.0

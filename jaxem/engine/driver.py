@@ -100,6 +100,7 @@ class Driver:
         is_small = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
         self.in_one_program = is_small and mesh is None and not data.is_streamed
         self._fresh: State | None = None
+        self._last_specialised: tuple[Params, Any] = (None, None)
         self.source: Source
         if self.in_one_program:
             self.source = pack(data, self.origin, self.layout)
@@ -177,7 +178,7 @@ class Driver:
                 state, objectives = compiled(iterate, _SLOTS, brief=True)(*arguments)
                 path = Path(state)
             else:
-                n, path = 1, Path(iteration.step(self.model, path.state, settings, source))
+                n, path = 1, self._host_step(path, settings, source)
                 objectives = [path.objective]
             gained = np.asarray(objectives)[: int(path.scalars.n_iter - before.n_iter)]
             history += gained.tolist()
@@ -187,6 +188,26 @@ class Driver:
             n_steps -= n
         path.history = tuple(history)
         return path
+
+    def _host_step(self, path: Path, settings: Settings, source: HostPasses) -> Path:
+        """One step, with the model's faster kernel if that is accurate before and after it."""
+        if (fast := self._specialised(path.state.probe)) is not None:
+            after = Path(iteration.step(fast, path.state, settings, source))
+            is_jump = after.scalars.phase == iteration.JUMP
+            has_failed = after.status in (Status.DECREASED, Status.NOT_FINITE)
+            result = after.state.fallback if is_jump else after.state.probe
+            if not has_failed and self._specialised(result) is not None:
+                return after
+        return Path(iteration.step(self.model, path.state, settings, source))
+
+    def _specialised(self, params: Params) -> LatentVariableModel | None:
+        if wide() != np.float64:
+            return None
+        last = self._last_specialised
+        if last[0] is not params:
+            last = params, self.model.specialised(jax.tree.map(np.asarray, params), self.data)
+            self._last_specialised = last
+        return last[1]
 
     def _measure_noise(self, path: Path) -> float:
         """How far the objective moves when θ changes only in its last digits.

@@ -16,6 +16,7 @@ from jaxem.core.family import Moments
 from jaxem.core.fixed import count_fixed, spread_out
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
+from jaxem.families.expanded import expanded
 from jaxem.models.discrete import DiscreteModel, proportions
 
 
@@ -115,6 +116,14 @@ class Mixture(DiscreteModel):
     def constraints_of(self, params: Params) -> Any:
         """The weights lie on the simplex."""
         return {"weights": simplex(), **self.family.constraints_of(components(params))}
+
+    def specialised(self, params: Params, data: Dataset) -> Self | None:
+        """A Gaussian in expanded form, unless a subclass might read its statistics."""
+        steps = ("statistics", "m_step", "own_m_step", "maximise")
+        if data.missing or any(getattr(type(self), s) is not getattr(Mixture, s) for s in steps):
+            return None
+        family = expanded(self.family, params, data.dtype)
+        return None if family is None else self.replace(family=family)
 
     def rounding(self, params: Params, batch: Batch) -> Any:
         """The family's."""
