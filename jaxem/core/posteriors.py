@@ -178,7 +178,9 @@ def _normalise(log_joint: Any, temperature: Any) -> tuple[Array, Array, Array]:
     top = lax.stop_gradient(jnp.maximum(scores.max(axis, keepdims=True), lowest))
     temperature = jnp.asarray(temperature, scores.dtype)
     odds = jnp.exp((scores - top) * (1 / temperature))
-    total = odds.sum(axis, keepdims=True)
+    # A CPU sums down columns faster as a product.
+    ones = jnp.ones((1, len(odds)), odds.dtype)
+    total = odds.sum(1, keepdims=True) if axis else jnp.matmul(ones, odds, precision="highest")
     probs, log_total = odds * (1 / total), jnp.log(total).squeeze(axis)
     evidence = top.squeeze(axis) + temperature * log_total
     return probs if axis else probs.T, evidence, -log_total

@@ -122,7 +122,7 @@ def block_size(width: int, n_rows: int) -> int:
     On a CPU a block's arrays should stay in cache, yet be long enough for a fast matrix product.
     """
     if jax.default_backend() == "cpu":
-        most = max(min(2**16 // width, 4096), min(2**18 // width, 256), 1)
+        most = max(min(2**16 // width, 4096), min(2**19 // width, 256), 1)
     else:
         most = max(2**26 // width, 1)
     most = 1 << (most.bit_length() - 1)

@@ -100,12 +100,18 @@ def own_the_cores() -> Iterator[None]:
     with _blas_lock:
         _blas_limits.append(None if _blas_limits else _blas().limit(limits=1, user_api="blas"))
     try:
-        with allow_float64():
+        with allow_float64(), _without_mesh():
             yield
     finally:
         with _blas_lock:
             if (limit := _blas_limits.pop()) is not None:
                 limit.restore_original_limits()
+
+
+def _without_mesh() -> Any:
+    """A caller's `jax.set_mesh` would spread every small program over its devices."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
 @functools.cache

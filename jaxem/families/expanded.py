@@ -19,7 +19,7 @@ from jaxem.core.posteriors import Assignment
 from jaxem.families.gaussian import LOG_2PI, Gaussian
 
 _MOST_COLUMNS = 128
-_COLUMNS_PER_COMPONENT = 5
+_COLUMNS_PER_COMPONENT = 4
 
 
 class Expanded(Gaussian):
