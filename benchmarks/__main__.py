@@ -26,6 +26,7 @@ def main():
     from benchmarks import (
         defaults,
         density,
+        estimators,
         families,
         gpu,
         iterations,
@@ -41,6 +42,7 @@ def main():
         *(iterations.gmm, iterations.kmeans, sequences.hmm, density.kde, density.kde_grid),
         *(reduction.pca, reduction.factors, reduction.ward, defaults.defaults, memory.memory),
         *(families.families, sweep.sweep, sweep.wine, online.online, scale.streaming),
+        estimators.estimators,
     ]
     on_gpu = [gpu.gpu_gmm, gpu.gpu_kmeans, density.kde]
     suites = {suite.__name__: suite for suite in on_cpu + on_gpu}

@@ -15,7 +15,7 @@ Lengths = Int[np.ndarray, " sequence"]
 WHOLE = "whole"
 """In place of lengths: the rows are one sequence."""
 
-_RUNS_IN_SAMPLE = 16
+_RUNS_IN_SAMPLE = 64
 
 
 def join(model: Any, data: Any, lengths: Any) -> tuple[Any, Any]:
@@ -114,14 +114,24 @@ def lengths_among(ends: Lengths, rows: Int[np.ndarray, " row"]) -> Lengths:
 
 def sample_runs(lengths: Lengths, size: int, rng: np.random.Generator) -> Int[np.ndarray, " row"]:
     """`size` rows: short sequences whole, and runs from all along long ones, the first included."""
+    starts, sizes = runs_for(lengths, size)
+    order = np.r_[0, 1 + rng.permutation(len(starts) - 1)]
+    chosen = order[: np.cumsum(sizes[order]).searchsorted(size) + 1]
+    return np.sort(rows_of(starts[chosen], sizes[chosen])[:size])
+
+
+def runs_for(lengths: Lengths, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run starts, and its size, when sequences are cut up for a sample of `size`."""
     longest = max(size // _RUNS_IN_SAMPLE, 2)
     n_runs = -(-lengths // longest)
     within = _counting(n_runs) * longest
     starts = np.repeat(np.cumsum(lengths) - lengths, n_runs) + within
-    sizes = np.minimum(np.repeat(lengths, n_runs) - within, longest)
-    order = np.r_[0, 1 + rng.permutation(len(starts) - 1)]
-    chosen = order[: np.cumsum(sizes[order]).searchsorted(size) + 1]
-    return np.sort((np.repeat(starts[chosen], sizes[chosen]) + _counting(sizes[chosen]))[:size])
+    return starts, np.minimum(np.repeat(lengths, n_runs) - within, longest)
+
+
+def rows_of(starts: np.ndarray, sizes: np.ndarray) -> Int[np.ndarray, " row"]:
+    """The rows of some runs."""
+    return np.repeat(starts, sizes) + _counting(sizes)
 
 
 def _counting(sizes: np.ndarray) -> np.ndarray:

@@ -211,7 +211,7 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
     """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays."""
     layout = layout_for(width, data)
     n_blocks = layout.n_blocks(data)
-    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 64 else 32
+    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 16 else 32
     args = to_device(args) if n_blocks > capacity else args
 
     def of_rows(rows: Dataset) -> Any:

@@ -167,12 +167,8 @@ class Job:
         start = Start(rough.params(path))
         final = self._contest(self.data, start)
         if self.model.n_components > 1:
-            if self.model.sequential:
-                fresh = subsample.uniform(self.data, size, self.rng)
-            else:
-                explained = final.driver.rows(modes, path.state.params)
-                chances = subsample.importance(self.data, *explained)
-                sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
+            chances = subsample.importance(self.data, *final.driver.rows(modes, path.state.params))
+            sample, fresh = subsample.by_priority(self.data, chances, size, 2, self.rng)
             first = self.model.first_start(sample, self.rng)
             contest = self._explore(sample, first, n_init, effort, [start])
             paths = contest.finalists(n_steps=_STEPS_ON_SAMPLE)

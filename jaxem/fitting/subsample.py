@@ -1,7 +1,10 @@
 """Small weighted samples that stand in for large data while starts compete."""
 
+import dataclasses
+
 import numpy as np
 
+from jaxem.core import sequences
 from jaxem.core.data import Dataset
 
 
@@ -41,6 +44,8 @@ def by_priority(
     data: Dataset, chances: np.ndarray, size: int, n: int, rng: np.random.Generator
 ) -> list[Dataset]:
     """`n` priority samples (Duffield et al., 2007): exactly `size` rows, weighted without bias."""
+    if data.lengths is not None:
+        return [_runs_by_priority(data, data.lengths, chances, size, rng) for _ in range(n)]
     samples = []
     for _ in range(n):
         priority = chances / (1 - rng.random(len(data), np.result_type(chances)))
@@ -52,3 +57,19 @@ def by_priority(
         weights = np.ones(size) if data.weights is None else data.weights[rows]
         samples.append(data.take(rows, weights / np.minimum(chances[rows] / threshold, 1)))
     return samples
+
+
+def _runs_by_priority(
+    data: Dataset, lengths: np.ndarray, chances: np.ndarray, size: int, rng: np.random.Generator
+) -> Dataset:
+    """The same for sequences, in whole runs, so that a short regime is not missed."""
+    starts, sizes = sequences.runs_for(lengths, size)
+    chances = np.add.reduceat(chances, starts, dtype=np.float64)
+    priority = chances / (1 - rng.random(len(starts)))
+    order = np.argsort(-priority)
+    n_runs = np.cumsum(sizes[order]).searchsorted(size, "right")
+    threshold, runs = priority[order[n_runs]], np.sort(order[:n_runs])
+    rows = sequences.rows_of(starts[runs], sizes[runs])
+    weights = 1 if data.weights is None else data.weights[rows]
+    weights = weights / np.minimum(chances[runs] / threshold, 1).repeat(sizes[runs])
+    return dataclasses.replace(data.take(rows, weights), lengths=sizes[runs])
