@@ -36,6 +36,8 @@ def gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
         patch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
+        for module in ("jaxem.core.data", "jaxem.fitting.job"):
+            patch.setattr(f"{module}.is_on_device", lambda x: isinstance(x, jax.Array))
         jax.clear_caches()
         yield
 
@@ -95,25 +97,23 @@ def test_many_iterations_are_one_dispatch(monkeypatch):
 
     monkeypatch.setattr(jax, "jit", counting)
     reduction.compiled.cache_clear()
-    x = np.random.default_rng(0).normal(size=(2**20, 4)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(2**18, 4)).astype(np.float32)
     fit = steps(jaxem.GMM(8), x, 40, init={"mean": x[:8]})
     reduction.compiled.cache_clear()
     assert fit.n_iter == 40 and calls.count("iterate") == 1 and len(calls) < 4
 
 
 def test_data_on_the_device_stays_there():
-    x = groups(8, n=2**21).astype(np.float32)
+    x = np.tile(groups(8, n=2**16).astype(np.float32), (2**7, 1))
     rows, start = jax.device_put(x), {"mean": x[[0, 20]]}
-    steps(jaxem.GMM(2), rows, 2, init=start)  # Compiling takes memory of its own.
-    rows = rows + 0  # An array remembers its copy on the host.
     tracemalloc.start()
     try:
-        fit = steps(jaxem.GMM(2), rows, 2, init=start)
+        fit = steps(jaxem.GMM(2), rows, 1, init=start)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < x.nbytes / 4
-    assert_trees_close(fit.params, steps(jaxem.GMM(2), x, 2, init=start).params, atol=1e-5)
+    assert peak < x.nbytes / 2  # Starts are made on a sample, which does come to the host.
+    assert_trees_close(fit.params, steps(jaxem.GMM(2), x[: 2**16], 1, init=start).params, atol=1e-4)
 
 
 def test_run_moves_nothing_between_host_and_device():

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 from helpers import assert_trees_close, log_likelihood
+from scale_cases import in_batches
 from test_online import CENTRES, START, draw
 
 import jaxem
+from jaxem.core import outline, source
+from jaxem.core.data import read
 from jaxem.fitting import batches
 
 N = 2**16
@@ -95,13 +98,35 @@ def test_factors_whose_fit_holds_more_than_the_m_step_gives():
     np.testing.assert_allclose(fit.params["components"], exact.params["components"], atol=0.03)
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("kind", ["function", "memmap"])
+def test_a_stream_in_any_order(kind, is_sorted, rows, best, monkeypatch, tmp_path):
+    monkeypatch.setattr(outline, "STAND_IN_CELLS", 0)
+    monkeypatch.setattr(source, "CHUNK_CELLS", 2**14)
+    monkeypatch.setattr(source, "MOST_CELLS_LOADED", N // 2)
+    x = rows if is_sorted else np.random.default_rng(0).permutation(rows)
+    np.save(tmp_path / "x.npy", x)
+    fit = online(in_batches(x) if kind == "function" else np.load(tmp_path / "x.npy", "r"))
+    assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, x), rel=1e-12)
+    assert best - fit.log_likelihood / N < 0.002 and fit.converged
+    assert ("not alike" in str(fit)) == is_sorted == (fit.n_iter < 65)
+
+
+def test_batches_are_alike_unless_something_is_sorted():
+    rng, n = np.random.default_rng(0), 2**14
+    x, rare = rng.standard_t(2, (n, 3)), np.arange(n) < 8
+
+    def alike(x, labels):
+        return batches.are_alike(read(x), labels, n, 256)
+
+    assert all(alike(rng.permutation(x), rng.permutation(rare)) for _ in range(20))
+    assert not alike(x, rare)
+    assert not alike(x * np.linspace(1, 2, n)[:, None], None)
+    assert not alike(x + np.arange(n)[:, None] // 256 % 2 / 2, None)
+
+
 def refilled(x, size=1000):
-    """Batches in one buffer, as a file reader may give them."""
-    buffer = np.empty((size, x.shape[1]))
-    for start in range(0, len(x), size):
-        part = x[start : start + size]
-        buffer[: len(part)] = part
-        yield buffer[: len(part)]
+    return in_batches(x, size)()
 
 
 def test_an_iterator_in_random_order(rows, best):

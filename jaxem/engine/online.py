@@ -27,7 +27,7 @@ from jaxem.core.model import Largest, LatentVariableModel, Params, Start, Stats
 from jaxem.core.precision import cast_floats, wide
 from jaxem.engine.driver import Driver
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import RowSum, Term, compiled
+from jaxem.engine.reduction import RowSum, compiled
 
 DEFAULT_DECAY = 0.6
 
@@ -136,7 +136,7 @@ class Stepwise:
         state, weight = self.state, worth or batch.total_weight
         first, seen = self.first or weight, self.seen + weight
         rate = weight / (max(first, weight) ** (1 - self.decay) * seen**self.decay)
-        new = self.total(batch, monitor, expectation, state.params, state.frames)
+        new = self.driver(batch, monitor).total(expectation, state.params, state.frames)
         if not state.averages:
             state = state._replace(averages=jax.tree.map(np.zeros_like, new))
         state, figures = compiled(update, brief=True)(self.model, state, new, min(rate, 1.0), whole)
@@ -153,13 +153,11 @@ class Stepwise:
         self.evidence.append(evidence)
         self.priors.append(prior)
 
-    def total(self, data: Dataset, monitor: Monitor, term: Term, *args: Any) -> Any:
-        """`term(model, *args, batch)` merged over `data`, by the one reduction."""
+    def driver(self, data: Dataset, monitor: Monitor) -> Driver:
+        """What makes a pass over `data`, by the one reduction."""
         # A driver centres its rows on the centre of the data of which they are a part.
         centre = Dataset(self.origin[None], data.dtype)
-        return Driver(self.model, data, Start(self.state.params), monitor, centre).total(
-            term, *args
-        )
+        return Driver(self.model, data, Start(self.state.params), monitor, centre)
 
     @property
     def params(self) -> Params:

@@ -55,7 +55,7 @@ def are_alike(sample: Dataset, labels: np.ndarray | None, n_rows: int, size: int
     sizes = np.bincount(runs)
 
     def features() -> Iterator[np.ndarray]:
-        for column in sample.x.T:
+        for column in (*sample.x.T, *(a for a in (sample.weights, sample.labels) if a is not None)):
             ranks = stats.rankdata(np.nan_to_num(column, nan=np.inf))
             yield from (ranks, np.abs(ranks - ranks.mean()))
         if labels is not None:
@@ -82,7 +82,7 @@ def joined(parts: Sequence[Dataset]) -> Dataset:
     if any(part.labels is not None for part in parts):
         unknown = [np.full(len(p), -1, np.int32) if p.labels is None else p.labels for p in parts]
         labels = np.concatenate(unknown)
-    x = np.concatenate([part.x for part in parts])
+    x = np.concatenate([np.asarray(part.x) for part in parts])
     return dataclasses.replace(
         parts[0],
         x=x,
@@ -91,6 +91,7 @@ def joined(parts: Sequence[Dataset]) -> Dataset:
         labels=labels,
         lengths=lengths,
         index=None,
+        outline=None,
         n_given=len(x),
         missing=max(part.missing for part in parts),
         largest=max(part.largest for part in parts),

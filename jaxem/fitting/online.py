@@ -10,9 +10,9 @@ import numpy as np
 from jaxem.core.arguments import number, whole_number
 from jaxem.core.batch import Batch, whole_batch
 from jaxem.core.convert import Names, check_unambiguous, names_for
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params
-from jaxem.core.sequences import join
+from jaxem.core.outline import inspected, opened
 from jaxem.engine.driver import origin_for
 from jaxem.engine.loop import check_model_type, make_settings
 from jaxem.engine.monitor import Monitor
@@ -72,7 +72,7 @@ class Online:
         self._n_init = None if n_init is None else whole_number("n_init", n_init)
         self._seed = int(np.random.default_rng(seed).integers(2**63))
         self._needed = whole_number("warm_up", warm_up, 0)
-        self._reading = {"dtype": dtype, "names": names_of(init)}
+        self._reading = {"dtype": dtype, "names": names_in(init)}
         self._form: Form | None = None
         self._kept: list[Dataset] = []
         self._run: Stepwise | None = None
@@ -118,7 +118,11 @@ class Online:
             rows = read_like(form, self.model, data, **per_row)
             note = f"the likelihood is over the {report.count(len(rows), 'row')} given to result()"
             found = score(run, form, rows, monitor, note)
-            flaws = flaws_of(run, rows, max(self._whole or run.seen, self._n_rows))
+            flaws = flaws_of(
+                run,
+                rows if isinstance(rows.x, np.ndarray) else rows.typical,
+                max(self._whole or run.seen, self._n_rows),
+            )
         return dataclasses.replace(found, flaws=flaws)
 
     def __repr__(self) -> str:
@@ -136,7 +140,7 @@ class Online:
                     raise
             else:
                 run = self._begin(first, monitor)
-                if not (may_wait and run.model.flaws(run.params, first)):
+                if not (may_wait and run.model.flaws(run.params, first.stand_in)):
                     self._run, self._kept, self._form = run, [], Form.of(first)
                     return
             self._needed = 2 * n_rows
@@ -155,7 +159,7 @@ class Online:
 
     def _checked(self, parts: Sequence[Dataset]) -> Dataset:
         first = batches.joined(parts) if parts[1:] else parts[0]
-        return check_for_fit([self.model], first)
+        return prepare([self.model], first)
 
     def _begin(self, first: Dataset, monitor: Monitor) -> Stepwise:
         job = Job(self.model, first, start_settings(self.model), monitor, self._seed)
@@ -164,17 +168,11 @@ class Online:
         else:
             start = read_init(job, self._init)
             # A Newton step that nothing checks is safe only near the optimum.
-            if start.labels is not None or climbs(job.model, start.params, whole_batch(first)):
+            if start.labels is not None or climbs(job.model, start.params, whole_batch(job.data)):
                 start = read_init(job, job.from_start(start))
         run = Stepwise(job.model, start.params, origin_for(job.model, first), self._decay)
         run.step(first, self._whole or first.total_weight, monitor)
         return run
-
-
-def check_for_fit(models: Sequence[LatentVariableModel], rows: Dataset) -> Dataset:
-    """`prepare`, for rows that were read already."""
-    checked = prepare(models, rows.x, labels=rows.labels, dtype=rows.dtype, names=rows.names)
-    return dataclasses.replace(rows, dtype=checked.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,29 +193,31 @@ def read_like(
     form: Form | None,
     model: LatentVariableModel,
     data: Any,
-    lengths: Any = None,
     names: Names = None,
     **options: Any,
 ) -> Dataset:
     """Validate rows that must have the form of earlier ones, if there were any."""
-    data, lengths = join(model, data, lengths)
     if form is not None:
         names, options["dtype"] = form.names, form.dtype
-    check_unambiguous(data, names)
-    rows = read(data, lengths=lengths, names=names or names_for([model], data), **options)
+
+    def names_of(first: Any) -> Names:
+        check_unambiguous(first, names)
+        return names or names_for([model], first)
+
+    rows = opened(model, data, names_of, **options)
     if form is not None and rows.n_columns != form.n_columns:
         hint = "; a 1-D array is one column, so pass one row as [row]" * (rows.n_columns == 1)
         raise ValueError(
             f"the fit has {form.n_columns} columns, but these rows have {rows.n_columns}{hint}"
         )
-    model.validate(rows)
+    rows = inspected(rows, [model])
     check_labels("labels", rows.labels, rows, model)
     if rows.largest > SAFE_IN_FLOAT32:
         rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
     return rows
 
 
-def names_of(init: Any) -> Names:
+def names_in(init: Any) -> Names:
     """An earlier fit's parameters are in the order of its own columns."""
     return init.names if isinstance(init, Density) else None
 
@@ -230,7 +230,9 @@ def start_settings(model: LatentVariableModel) -> Settings:
 def score(run: Stepwise, form: Form, rows: Dataset, monitor: Monitor, note: str) -> Fit:
     """The `Fit` at the run's θ, from one pass over `rows`."""
     model, params, weight = run.model, run.params, rows.total_weight
-    totals = run.total(rows, monitor, _all_scores if model.scored_apart else _evidence, params)
+    totals = run.driver(rows, monitor).total(
+        _all_scores if model.scored_apart else _evidence, params
+    )
     totals = {name: float(total) for name, total in totals.items()}
     objective = totals.pop("objective") + float(compiled(_log_prior, brief=True)(model, params))
     history = np.append(np.array(run.evidence) * weight + np.array(run.priors), objective)

@@ -16,13 +16,13 @@ from jaxem.engine.monitor import Monitor
 from jaxem.engine.online import DEFAULT_DECAY, Stepwise, check_stepwise
 from jaxem.engine.verdict import Status
 from jaxem.fitting import batches, report, subsample
+from jaxem.fitting.density import modes
 from jaxem.fitting.inputs import prepare, read_init
 from jaxem.fitting.job import Job
 from jaxem.fitting.online import (
     Form,
-    check_for_fit,
     flaws_of,
-    names_of,
+    names_in,
     read_like,
     score,
     start_settings,
@@ -58,7 +58,7 @@ class OnlineJob:
         """Fit data that can be read again, or an iterator of batches that cannot."""
         if not isinstance(data, Iterator):
             return self._in_passes(
-                prepare([self.model], data, dtype=dtype, names=names_of(self.init), **per_row)
+                prepare([self.model], data, dtype=dtype, names=names_in(self.init), **per_row)
             )
         given = [name for name, value in per_row.items() if value is not None]
         if given or self.model.sequential:
@@ -75,24 +75,25 @@ class OnlineJob:
         form, whole = Form.of(data), data.total_weight
         held_out = self._held_out(form)
         n_rows = batches.sample_rows(self.model, data)
-        sample = data if len(data) <= n_rows else subsample.uniform(data, n_rows, self.rng)
+        pool = data.stand_in
+        sample = pool if len(pool) <= n_rows else subsample.uniform(pool, n_rows, self.rng)
         run = self._begin(sample, data, whole * len(sample) / len(data), whole)
-        size = self.size or batches.default_size(len(data), data.n_columns)
+        one_pass, notes = self._order(run, pool if len(pool) == len(data) else data, sample)
         before = None if held_out is None else self._score(run, form, data, held_out).objective
         for n_passes in range(1, self.most_passes + 1):  # noqa: B007
-            along = self._pass(run, batches.dealt(data, size, self.rng), whole)
+            along = self._pass(run, one_pass(), whole)
             found = self._score(run, form, data, held_out)
-            # With no held-out rows, the end of the pass is compared with the θ along it.
+            # To score the start would take a pass, so the θ along the first pass stand in for it.
             gain = found.objective - (along if before is None else before)
-            before = None if before is None else found.objective
+            before = found.objective
             if is_settled := self.tol > 0 and gain <= self.tol * self._unit(found):
                 break
         return dataclasses.replace(
             found,
             status=Status.CONVERGED if is_settled else Status.MAX_ITER,
             n_passes=n_passes * (2 if held_out is None else 1),
-            flaws=flaws_of(run, data, max(whole, len(data))),
-            notes=(*found.notes, *run.model.notes(data)),
+            flaws=flaws_of(run, pool, max(whole, len(data))),
+            notes=(*found.notes, *notes, *run.model.notes(pool)),
         )
 
     def _begin(self, sample: Dataset, data: Dataset, worth: float, whole: float) -> Stepwise:
@@ -110,6 +111,22 @@ class OnlineJob:
         run = Stepwise(job.model, start.params, origin_for(job.model, data), DEFAULT_DECAY)
         run.step(sample, whole, self.monitor, worth)
         return run
+
+    def _order(
+        self, run: Stepwise, data: Dataset, sample: Dataset
+    ) -> tuple[Callable[[], Iterable[Dataset]], tuple[str, ...]]:
+        """What gives the batches of each pass, and any note about them."""
+        size = self.size or batches.default_size(len(data), data.n_columns)
+        if not data.is_streamed:
+            return lambda: batches.dealt(data, size, self.rng), ()
+        labels = None
+        if self.model.n_components:
+            labels = run.driver(sample, self.monitor).rows(modes, run.state.params)[0]
+        if batches.are_alike(sample, labels, len(data), size):
+            return lambda: data.pieces(size), ()
+        return lambda: [data], (
+            "the stream's batches are not alike, so each step took all of them",
+        )
 
     def _pass(self, run: Stepwise, rows: Iterable[Dataset], whole: float) -> float:
         """Step through the batches. Returns the objective, each row at the θ that it met."""
@@ -147,7 +164,7 @@ class OnlineJob:
         head = self._head(parts)
         most = batches.sample_rows(self.model, head)
         if len(head) <= 2 * most:
-            return self._in_passes(check_for_fit([self.model], head))
+            return self._in_passes(prepare([self.model], head))
         form, n_held = Form.of(head), most // 2
         held_out = self._held_out(form)
         x = head.x[self.rng.permutation(len(head))]
@@ -159,7 +176,7 @@ class OnlineJob:
         whole, halves = float(reservoir.n_seen), np.array_split(reservoir.rows, 2)
         sample, judges = (_rows(half, form) for half in halves)
         scaled = dataclasses.replace(sample, weights=np.full(len(sample), whole / len(sample)))
-        scaled = check_for_fit([self.model], scaled)
+        scaled = prepare([self.model], scaled)
         form = dataclasses.replace(form, dtype=scaled.dtype)
         rival = self._begin(scaled, scaled, len(sample), whole)
         ours, theirs = (self._score(r, form, sample, judges) for r in (run or rival, rival))
@@ -194,7 +211,7 @@ class OnlineJob:
         """Step through all the parts. None if the first rows are too alike to start on."""
         x = next(parts)
         try:
-            first = check_for_fit([self.model], _rows(x[:n_first], form))
+            first = prepare([self.model], _rows(x[:n_first], form))
         except ValueError:
             collections.deque(parts, maxlen=0)
             return None
@@ -215,7 +232,7 @@ class OnlineJob:
                 self.model,
                 batch,
                 dtype=dtype,
-                names=names_of(self.init),
+                names=names_in(self.init),
             )
             form = form or Form.of(rows)
             yield rows
