@@ -72,6 +72,8 @@ class Module(metaclass=_Sealing):
 
 
 def _is_traced(value: Any) -> bool:
+    if value is None or isinstance(value, (int, str)):
+        return False
     kinds = (float, np.floating, np.ndarray, Module, jax.Array)
     if isinstance(value, kinds):
         return True

@@ -41,11 +41,14 @@ def opened(
 
 def inspected(data: Dataset, models: Sequence[Any]) -> Dataset:
     """The data once its cells have passed, and each model's `validate`. A stream goes in pieces."""
-    missing, largest = 0, 0.0
-    for piece in data.pieces() if data.is_streamed else [data]:
-        piece = check_cells(piece)
+    if not data.is_streamed:
+        data = check_cells(data)
         for model in models:
-            model.validate(piece)
+            model.validate(data)
+        return data
+    missing, largest = 0, 0.0
+    for piece in data.pieces():
+        piece = inspected(piece, models)
         missing, largest = max(missing, piece.missing), max(largest, piece.largest)
     return dataclasses.replace(data, missing=missing, largest=largest)
 

@@ -1,6 +1,7 @@
 """The data laid out in cache-sized blocks."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxem.engine.sequences import in_lanes, lane_shape, places
 from jaxem.engine.threads import parallel_map
 
 _MOST_COLUMNS_ROWS_LAST = 32
+_COPIED_BYTES = 2**16
 
 
 class Layout(NamedTuple):
@@ -79,6 +81,11 @@ class Blocks(Module):
         """The number of blocks that hold data."""
         return (self.n_rows + self.size - 1) // self.size
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of blocks, and of rows in each."""
+        return len(self.x), self.size
+
     def batch(self, i: Any) -> Batch:
         """Block `i`."""
 
@@ -99,13 +106,16 @@ class Blocks(Module):
             x, self.origin, weights, index, labels, self.missing, block(self.is_first), self.lanes
         )
 
-    def per_row(self, values: np.ndarray, dtype: Any, padding: Any = None) -> np.ndarray:
-        """One value per row, in blocks. The padding repeats the last value by default."""
-        out = _aligned((len(self.x), self.size), dtype)
-        flat = out.reshape(-1)
-        flat[: len(values)] = values
-        flat[len(values) :] = values[-1] if padding is None else padding
-        return out
+
+def per_row(values: Any, shape: tuple[int, int], dtype: Any, padding: Any = None) -> Any:
+    """One value per row, or None, in blocks. The padding repeats the last value by default."""
+    if values is None:
+        return None
+    out = _aligned(shape, dtype)
+    flat = out.reshape(-1)
+    flat[: len(values)] = values
+    flat[len(values) :] = values[-1] if padding is None else padding
+    return to_device(out)
 
 
 def layout_for(width: int, data: Dataset) -> Layout:
@@ -143,17 +153,20 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
     # Subtract in the wider of the two precisions, from an origin that both can hold.
     origin = origin.astype(min(np.result_type(data.x.dtype, dtype), wide()))
     lay_out = _on_device if isinstance(data.x, jax.Array) else _on_host
-    parts: tuple[Any, Any] = (lay_out(data.x, origin, capacity, size, dtype), origin.astype(wide()))
-    totals = (np.array(len(data)), np.array(data.total_weight, wide()))
-    blocks = Blocks(*parts, *totals, None, None, None, data.missing)
-    blocks = blocks.replace(
-        weights=None if data.weights is None else blocks.per_row(data.weights, dtype, padding=0),
-        index=None if data.index is None else blocks.per_row(data.index, np.int32),
-        labels=None if data.labels is None else blocks.per_row(data.labels, np.int32),
-        is_first=None if is_first is None else blocks.per_row(is_first, bool, padding=True),
+    shape = (capacity, size)
+    return Blocks(
+        to_device(lay_out(data.x, origin, capacity, size, dtype)),
+        *map(
+            to_device,
+            (origin.astype(wide()), np.array(len(data)), np.array(data.total_weight, wide())),
+        ),
+        weights=per_row(data.weights, shape, dtype, padding=0),
+        index=per_row(data.index, shape, np.int32),
+        labels=per_row(data.labels, shape, np.int32),
+        missing=data.missing,
+        is_first=per_row(is_first, shape, bool, padding=True),
         lanes=layout.lanes,
     )
-    return to_device(blocks)
 
 
 def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dtype: Any) -> Any:
@@ -166,7 +179,7 @@ def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dty
     def fill(first: int) -> None:
         run = rows[first * size : (first + step) * size]
         if short := -len(run) % size:
-            run = np.concatenate([run, np.broadcast_to(run[-1], (short, n_columns))])
+            run = np.concatenate([run, run[-1:].repeat(short, axis=0)])
         source, shift = run.reshape(-1, size, n_columns), origin
         if _rows_last(n_columns):
             source, shift = source.swapaxes(1, 2), origin[:, None]
@@ -191,14 +204,11 @@ def _split(values: Any, n_blocks: int, size: int, mode: str = "edge") -> Any:
     return jnp.pad(values, widths, mode).reshape(n_blocks, size, *values.shape[1:])
 
 
-def to_device(tree: Any) -> Any:
-    """Place the large arrays once. Small ones cost less to pass with each call."""
-
-    def place(leaf: Any) -> Any:
-        is_large = isinstance(leaf, np.ndarray) and leaf.nbytes > 2**16
-        return jax.device_put(leaf, may_alias=True) if is_large else leaf
-
-    return jax.tree.map(place, tree) if jax.default_backend() == "cpu" else jax.device_put(tree)
+def to_device(array: Any) -> Any:
+    """Place a large array once. On a CPU, a small one costs less to pass with each call."""
+    is_large = isinstance(array, np.ndarray) and array.nbytes > _COPIED_BYTES
+    is_placed = is_large or jax.default_backend() != "cpu"
+    return jax.device_put(array, may_alias=True) if is_placed else array
 
 
 def pack_traced(batch: Batch, origin: Float[Array, " column"], size: int) -> Blocks:
@@ -226,7 +236,9 @@ def round_up(n: int, steps: int) -> int:
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Memory that XLA can use in place. Pages that are never written cost nothing."""
-    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if n_bytes <= _COPIED_BYTES:
+        return np.empty(shape, dtype)
     raw = np.empty(n_bytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + n_bytes].view(dtype).reshape(shape)

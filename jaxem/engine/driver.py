@@ -12,7 +12,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.precision import wide
 from jaxem.engine import iteration
-from jaxem.engine.blocks import Blocks, layout_for, pack, to_device
+from jaxem.engine.blocks import Blocks, layout_for, pack, per_row
 from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
 from jaxem.engine.monitor import Monitor
@@ -241,7 +241,7 @@ class Driver:
             return self._from_host(data, keep=False)
         if data.lengths is not None or not isinstance(self.source, Blocks):
             return pack(data, self.origin, self.layout)
-        return self.source.replace(labels=to_device(self.source.per_row(labels, np.int32)))
+        return self.source.replace(labels=per_row(labels, self.source.shape, np.int32))
 
     def _as_float(self, value: Any) -> np.ndarray:
         value = np.asarray(value)

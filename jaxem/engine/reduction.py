@@ -212,7 +212,7 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
     layout = layout_for(width, data)
     n_blocks = layout.n_blocks(data)
     capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 16 else 32
-    args = to_device(args) if n_blocks > capacity else args
+    args = jax.tree.map(to_device, args) if n_blocks > capacity else args
 
     def of_rows(rows: Dataset) -> Any:
         out = compiled(_map_blocks, term)(args, pack(rows, origin, layout, capacity))

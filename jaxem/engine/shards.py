@@ -15,7 +15,7 @@ from jaxem.core.model import Largest
 from jaxem.core.module import Module
 from jaxem.core.precision import wide
 from jaxem.engine import hosts
-from jaxem.engine.blocks import Blocks, Layout, layout_for, pack, round_up
+from jaxem.engine.blocks import Blocks, Layout, layout_for, pack, per_row, round_up
 
 _AXIS = "rows"
 
@@ -83,7 +83,7 @@ def shard(data: Dataset, origin: np.ndarray, width: int, mesh: Mesh) -> Shards:
         with jax.default_device(device):
             blocks = pack(part, origin, layout, capacity)
         if data.weights is None and data.lengths is not None and blocks.weights is None:
-            weights = blocks.per_row(part.counts, blocks.x.dtype, padding=0)
+            weights = per_row(part.counts, blocks.shape, blocks.x.dtype, padding=0)
             blocks = blocks.replace(weights=weights)  # Another device's lanes may need padding.
         if size == 0:
             weights = None if blocks.weights is None else np.zeros_like(blocks.weights)

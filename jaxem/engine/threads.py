@@ -33,7 +33,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     The caller works too, which saves waking it.
     """
-    n_helpers = min(n_workers(), len(items)) - 1
+    n_helpers = len(items) > 1 and min(n_workers(), len(items)) - 1
     if n_helpers < 1:
         return [function(item) for item in items]
     waiting = collections.deque(enumerate(items))
@@ -92,11 +92,16 @@ def _next(waiting: collections.deque[T]) -> T | None:
 
 
 @contextlib.contextmanager
-def own_the_cores() -> Iterator[None]:
+def own_the_cores(is_brief: bool = False) -> Iterator[None]:
     """Allow float64, and hold BLAS to one thread until the last such context ends.
 
     After one small factorisation, OpenBLAS's idle threads spin on the cores that a pass needs.
+    Work that `is_brief` would gain less than the change costs.
     """
+    if is_brief:
+        with allow_float64(), _without_mesh():
+            yield
+        return
     with _blas_lock:
         _blas_limits.append(None if _blas_limits else _blas().limit(limits=1, user_api="blas"))
     try:

@@ -1,6 +1,7 @@
 """A model together with its parameters, ready to score, label and draw rows."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -161,21 +162,24 @@ class Density(Portable):
 
         with allow_float64():
             rows = opened(self.model, data, names_of, lengths, dtype=self.dtype)
-        if rows.n_columns != self.n_columns:
-            hint = "; a 1-D array is one column, so pass one row as [row]" * (rows.n_columns == 1)
-            raise ValueError(
-                f"the fit has {self.n_columns} columns, but this data has {rows.n_columns}{hint}"
-            )
-        with allow_float64():
+            if rows.n_columns != self.n_columns:
+                hint = "; a 1-D array is one column, so pass one row as [row]"
+                raise ValueError(
+                    f"the fit has {self.n_columns} columns, but this data has {rows.n_columns}"
+                    + hint * (rows.n_columns == 1)
+                )
             rows = inspected(rows, [self.model])
         if rows.largest > SAFE_IN_FLOAT32:
             rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
         return rows
 
     def _rows(self, term: Term, rows: Dataset) -> Any:
-        with own_the_cores():
-            width = self.model.width(self.params, self.n_columns)
-            return map_rows(term, (self.model, self.params), rows, self.origin, width)
+        with own_the_cores(is_brief=len(rows) * self._width < 2**16):
+            return map_rows(term, (self.model, self.params), rows, self.origin, self._width)
+
+    @functools.cached_property
+    def _width(self) -> int:
+        return self.model.width(self.params, self.n_columns)
 
     @staticmethod
     def _possible(result: Any, log_evidence: np.ndarray) -> Any:
