@@ -266,6 +266,7 @@ def assemble(
     names: Names = None,
 ) -> Dataset:
     """The data with its weights, labels and lengths checked, but not yet its cells."""
+    x: Any
     if isinstance(data, Source):
         x, names = data, data.names
     elif is_on_device(data) and data.ndim in (1, 2) and data.dtype in (np.float32, np.float64):

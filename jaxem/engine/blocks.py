@@ -156,10 +156,9 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
     shape = (capacity, size)
     return Blocks(
         to_device(lay_out(data.x, origin, capacity, size, dtype)),
-        *map(
-            to_device,
-            (origin.astype(wide()), np.array(len(data)), np.array(data.total_weight, wide())),
-        ),
+        to_device(origin.astype(wide())),
+        n_rows=to_device(np.array(len(data))),
+        total_weight=to_device(np.array(data.total_weight, wide())),
         weights=per_row(data.weights, shape, dtype, padding=0),
         index=per_row(data.index, shape, np.int32),
         labels=per_row(data.labels, shape, np.int32),

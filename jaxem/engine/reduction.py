@@ -188,7 +188,9 @@ class HostPasses:
         if self._kept is not None:
             parts = (part for pieces in self.rounds for part in parallel_map(of_kept, pieces))
             return functools.reduce(add, parts)
-        devices = self.mesh.local_devices if self.mesh else [jax.config.jax_default_device]
+        devices = (
+            self.mesh.local_devices if self.mesh else [jax.config.values["jax_default_device"]]
+        )
         pieces = zip(self.data.pieces(self.capacity * self.layout.size), itertools.cycle(devices))
         with hosts.together(self.mesh):
             own = functools.reduce(add, stream_map(of_rows, pieces, max(n_workers(), len(devices))))

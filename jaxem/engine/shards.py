@@ -66,7 +66,7 @@ def shard(data: Dataset, origin: np.ndarray, width: int, mesh: Mesh) -> Shards:
     # A device with no rows gets one that does not count.
     sizes = np.diff(edges)
     parts = [
-        data.window(a, a + n) if n else data.window(0, 1)
+        data.window(int(a), int(a + n)) if n else data.window(0, 1)
         for a, n in zip(edges, sizes, strict=False)
     ]
 
