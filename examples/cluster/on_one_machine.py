@@ -5,6 +5,7 @@ So both processes run in namespaces of their own, where the only interface is lo
 """
 
 import fcntl
+import os
 import socket
 import struct
 import subprocess
@@ -24,4 +25,8 @@ with socket.socket() as handle:
 script = sys.argv[2:] or [Path(__file__).with_name("fit.py")]
 command = [sys.executable, *script, "--coordinator", "127.0.0.1:12345", "--processes", "2"]
 processes = [subprocess.Popen([*command, "--process", str(i)]) for i in range(2)]
-sys.exit(max(abs(process.wait()) for process in processes))
+for _ in processes:
+    if os.wait()[1]:  # The other would wait for this one until it timed out.
+        for process in processes:
+            process.kill()
+        sys.exit(1)

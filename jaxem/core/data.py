@@ -25,6 +25,7 @@ class Outline(NamedTuple):
     Attributes:
         stand_in: A uniform sample, weighted up to the whole, on which starts are made.
         typical: The rows to summarise.
+        is_streamed: Whether any process streams its rows.
         pick: Takes one value for each of this process's rows, and gives those of the stand-in.
     """
 
@@ -33,6 +34,7 @@ class Outline(NamedTuple):
     n_rows: int
     total_weight: float
     n_missing: int
+    is_streamed: bool
     pick: Callable[[np.ndarray], np.ndarray]
 
 

@@ -70,7 +70,7 @@ def remember_samples(data: Dataset) -> None:
 def outlined(data: Dataset) -> Dataset:
     """The data with the samples that starts and summaries are made from."""
     rows, stand_in = weighted_sample(data, len(data))
-    figures = (len(data), data.total_weight, data.n_missing)
+    figures = (len(data), data.total_weight, data.n_missing, data.is_streamed)
 
     def pick(values: Any) -> Any:
         return values[rows]

@@ -107,7 +107,7 @@ class Driver:
             if example.labels is not None and data.labels is None:
                 # One program then serves both to turn labels into a start and to go on from it.
                 self.source = self._labelled(np.full(len(data), -1))
-        elif data.is_streamed:
+        elif data.is_streamed or (data.outline and data.outline.is_streamed):
             self.source = self._from_host(data, keep=False)
         elif mesh is not None:
             self.source = shard(data, self.origin, self.width, mesh)

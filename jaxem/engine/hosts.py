@@ -71,12 +71,13 @@ def pooled(data: Dataset) -> Dataset:
         missing=int(missing.max()),
         largest=float(largest.max()),
     )
+    is_streamed = bool(gathered(data.is_streamed).any())
     n_rows, before = int(sizes.sum()), sizes[: jax.process_index()].sum()
     rows, stand_in = weighted_sample(data, n_rows)
     usual = summary_rows(n_rows) - before
     usual = usual[(usual >= 0) & (usual < len(data))]
     rare = data.rare_rows(_joined(np.asarray(data.take(usual).x)))
-    figures = (n_rows, float(weights.sum()), int(n_missing.sum()))
+    figures = (n_rows, float(weights.sum()), int(n_missing.sum()), is_streamed)
 
     def pick(values: Any) -> Any:
         return _joined(values[rows])
