@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-gpu
+.PHONY: demo test lint docs bench bench-gpu
 
 demo: .venv/plot.installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual, in site/. The variable silences the theme's notice about a MkDocs that is not used.
+docs: .venv/docs.installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
