@@ -72,7 +72,8 @@ plugins:
         python:
           paths: [.]
           options:
-            docstring_options: {warn_missing_types: false}
+            # An entry under Args may cover several arguments, as in "atol, rtol".
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

@@ -65,7 +65,7 @@ def _source_link(match):
 def _line_of(name, path):
     """Where a dotted name is defined. If it is not, a strict build fails, so no link goes stale."""
     node = ast.parse((ROOT / path).read_text(encoding="utf-8"))
-    for part in name.split("."):
+    for part in name.split(".")[-1 if name.startswith("jaxem.") else 0 :]:
         node = next((child for child in node.body if getattr(child, "name", "") == part), None)
         if node is None:
             log.warning("a link names %s, which %s does not define", name, path)

@@ -81,7 +81,7 @@ def test_the_api_reference_lists_every_public_name_with_its_file():
                 yield f"{module.__name__}.{name}", value
 
     names = {k: v for module in (jaxem, jaxem.plot, jaxem.sklearn) for k, v in public(module)}
-    items = re.findall(r"^- \[`(.+)`\]\(\.\./(.+)\.py\)$", read(ROOT / "docs/api.md"), re.MULTILINE)
+    items = re.findall(r"^- \[`(.+)`\]\(\.\./(.+)\.py\)", read(ROOT / "docs/api.md"), re.MULTILINE)
     assert sorted(name for name, _ in items) == sorted(names)
     for name, path in items:
         if callable(value := names[name]):
