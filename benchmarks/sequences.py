@@ -46,12 +46,14 @@ def jaxem_hmm(x, k, n):
 def hmmlearn_hmm(x, k, n):
     """With scaling, the faster of its two implementations. It works in float64."""
     from hmmlearn.hmm import GaussianHMM
+    from threadpoolctl import threadpool_limits
 
     model = GaussianHMM(k, "full", n_iter=n, tol=-np.inf, init_params="", implementation="scaling")
     model.startprob_, model.transmat_, model.means_, model.covars_ = start(x, k)
     rows, lengths = x.reshape(-1, x.shape[2]), [x.shape[1]] * len(x)
-    model.fit(rows, lengths)
-    return lambda: model.score(rows, lengths) / len(rows)
+    alone = threadpool_limits.wrap(limits=1)  # Threads make its many small solves far slower.
+    alone(model.fit)(rows, lengths)
+    return lambda: alone(model.score)(rows, lengths) / len(rows)
 
 
 @functools.cache
