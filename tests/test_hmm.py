@@ -257,6 +257,10 @@ def test_gaussian_mixture_emissions_equal_a_chain_over_pairs():
     pairs["transitions"] = np.kron(fit.params["transitions"], np.ones((2, 2))) * mixing
     assert fit.log_likelihood == pytest.approx(log_likelihood(pairs, split(x)), rel=1e-12)
     assert fit.n_params == 3 + 2 + 8
+    init = {name: fit.params[name] for name in ("initial", "transitions")}
+    init["loc"] = fit.params["mean"] + 0.5
+    numerical = jaxem.fit(HMM(jaxem.Mixture(Normal(), 2), 2), x, lengths=LENGTHS, init=init)
+    assert numerical.log_likelihood == pytest.approx(fit.log_likelihood, abs=1e-4)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from jaxem.core.family import Family
 from jaxem.core.fixed import check_fixed
 from jaxem.core.gaps import with_stand_ins
 from jaxem.core.model import LatentVariableModel, Params, Search, Start, random_key
+from jaxem.core.names import Names, seen_by
 from jaxem.core.posteriors import Assignment, Categorical
 from jaxem.core.precision import allow_float64
 from jaxem.core.summary import Summary
@@ -310,6 +311,12 @@ class HMM(DiscreteModel):
         own = self.family.describe(self.of_family(params))
         chain = {name: np.round(params[name], 12) for name in self.own_names}
         return {"initial": chain["initial"], **own, "to": chain["transitions"]}
+
+    def columns_of(self, parameter: str, names: Names) -> Names:
+        """The transitions lead to states, so a summary must not name them after columns."""
+        return (
+            None if parameter in ("to", *self.own_names) else seen_by(self.family, parameter, names)
+        )
 
     # After the fit
 

@@ -38,7 +38,8 @@ class Nested(Family):
     def __init__(self, mixture: Mixture) -> None:
         steps = ("log_weights", "log_joint", "e_step", "statistics", "m_step", "maximise")
         is_plain = all(getattr(type(mixture), s) is getattr(Mixture, s) for s in steps)
-        if not is_plain or not mixture.family.is_exchangeable or "mixing" in _names(mixture):
+        family = mixture.family
+        if not is_plain or not family.is_exchangeable or "mixing" in family.constraints:
             raise TypeError(
                 f"{mixture!r} cannot be a state's distribution; use GMM(m) or Mixture(family, m), "
                 "with a family that is neither a Union nor a mixture"
@@ -47,7 +48,7 @@ class Nested(Family):
             raise ValueError(
                 f"give fixed, temperature and concentration to the outer model, not to {mixture!r}"
             )
-        self.family, self.n_inner = mixture.family, mixture.n_components
+        self.family, self.n_inner = family, mixture.n_components
 
     @property
     def inner(self) -> Family:
@@ -244,6 +245,9 @@ class Nested(Family):
         """The weights, and the inner family's parameters."""
         return {"mixing": params["mixing"], **self.stacked(self.inner.describe(self.flat(params)))}
 
+    def columns_of(self, parameter: str, names: Any) -> None:
+        """A parameter's second axis is the inner component, so a summary gives it no names."""
+
     def notes(self, data: Dataset) -> list[str]:
         """The inner family's."""
         return self.inner.notes(data)
@@ -263,10 +267,6 @@ class _Inside(Module):
 
     def named(self, i: int, values: Mapping[str, Any]) -> Params:
         return values if i else self.family.stacked(values)
-
-
-def _names(mixture: Mixture) -> Any:
-    return mixture.family.constraints.keys()
 
 
 @jax.jit
