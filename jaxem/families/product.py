@@ -14,6 +14,7 @@ from jaxem.core.chart import Responsibilities
 from jaxem.core.data import Dataset
 from jaxem.core.family import Family
 from jaxem.core.fixed import Fixed
+from jaxem.core.gaps import with_stand_ins
 from jaxem.core.model import Params
 from jaxem.core.names import (
     Names,
@@ -95,15 +96,9 @@ class Product(Composite):
 
     def _batch(self, i: int, batch: Batch) -> tuple[Batch, Bool[Array, " row"]]:
         columns = run_of(self._columns[i])
-        x, origin = batch.centred[:, columns], batch.origin[columns]
-        seen = ~jnp.isnan(x).all(axis=1) if batch.missing else jnp.ones(len(x), bool)
-        if batch.missing:
-            # Weight 0 does not mask NaN, so a row that was observed stands in.
-            usual = origin + 1 if self._centre is None else self._centre[columns]
-            usual = jnp.where(seen.any(), x[seen.argmax()], (usual - origin).astype(x.dtype))
-            x = jnp.where(seen[:, None], x, usual[None])
-        missing = min(batch.missing, x.shape[1] - 1) * self._parts[i].handles_missing
-        return batch.replace(centred=x, origin=origin, missing=missing), seen
+        own = batch.replace(centred=batch.centred[:, columns], origin=batch.origin[columns])
+        centre = None if self._centre is None else self._centre[columns]
+        return with_stand_ins(own, centre, self._parts[i].handles_missing)
 
     def _summary(self, i: int, summary: Summary) -> Summary:
         columns, names = run_of(self._columns[i]), ("centre", "spread", "step", "mean", "residuals")

@@ -175,7 +175,7 @@ def _columns(name: str, value: np.ndarray, names: Names) -> Iterator[tuple[str, 
             column = names[at[0]]
             keys = [column, *keys[len(names) > 1 :]]
             keys = [f"{column}={categories[column][at[1]]}"] if is_labelled else keys
-        yield f"{name}[{', '.join(map(str, keys))}]" if keys else name, _cells(value[:, *at])
+        yield f"{name}[{', '.join(map(str, keys))}]" if keys else name, _cells(value.T[at[::-1]])
     if n_entries > most:
         yield f"(+{n_entries - most} {name})", ["..."] * min(len(value), _MOST_ROWS)
 
