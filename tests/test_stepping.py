@@ -5,9 +5,11 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import special, stats
 
 import jaxem
+from jaxem import plot
 
 START = {"mean": [[2.0], [3.0]], "covariance": [[[1.0]], [[1.0]]]}
 
@@ -70,6 +72,41 @@ def test_the_bound_climbs_and_an_e_step_closes_the_gap(model, faithful):
         assert half.bound + half.gap == pytest.approx(half.objective)
         assert half.gap > -1e-8 and (half.kind == "M" or half.gap < 1e-8)
         assert half.q.mode().shape == (len(faithful),)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "lengths"),
+    [(jaxem.HMM(jaxem.families.Gaussian(), 2), [70, 202]), (jaxem.PPCA(1), None)],
+)
+def test_a_steps_own_parts_give_its_bound(model, lengths, faithful):
+    x = faithful.copy()
+    x[::7, 1] = np.nan
+    first, half, _ = jaxem.steps(model, x, lengths=lengths, max_iter=1)
+    terms = jaxem.elbo(model, half.params, x, half.q, lengths=lengths)
+    assert first.bound < half.bound < half.objective
+    assert (terms.value, terms.objective) == pytest.approx((half.bound, half.objective), rel=1e-10)
+    if lengths:
+        assert jaxem.elbo(model, half.params, [x[:70], x[70:]]).value == pytest.approx(
+            half.objective
+        )
+
+
+@pytest.mark.slow
+def test_a_stream_is_stepped_and_drawn_on_all_its_rows(monkeypatch):
+    monkeypatch.setattr("jaxem.core.outline.STAND_IN_CELLS", 1000)
+    x = np.random.default_rng(0).normal([2, 5], size=(40_000, 2)).ravel()
+
+    def batches():
+        return iter(np.array_split(x, 7))
+
+    *_, half, last = jaxem.steps(jaxem.GMM(2), batches, init=[2.0, 3.0], max_iter=1)
+    expected = special.logsumexp(log_joint(half.params, x), axis=1).sum()
+    assert half.bound < half.objective == pytest.approx(expected) == last.bound
+    assert half.q.probs.shape == (len(x), 2)
+    ax = plot.fit(last.fit, batches, ax=Figure().subplots())
+    heights, edges, _ = ax.patches[0].get_data()
+    np.testing.assert_allclose(heights * np.diff(edges), np.histogram(x, edges)[0] / len(x))
 
 
 def test_the_check_is_on(x):

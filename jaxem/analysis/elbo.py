@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.core.batch import as_batch
+from jaxem.core.batch import Batch, as_batch
 from jaxem.core.convert import aligned
 from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.posteriors import Categorical, Posterior
 from jaxem.core.precision import cast_floats, keeps_precision, wide
+from jaxem.core.sequences import join
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.loop import check_model_type
 
@@ -43,7 +44,13 @@ class Bound(NamedTuple):
 
 @keeps_precision
 def elbo(
-    model: LatentVariableModel, params: Params, data: Any, q: Any = None, *, weights: Any = None
+    model: LatentVariableModel,
+    params: Params,
+    data: Any,
+    q: Any = None,
+    *,
+    weights: Any = None,
+    lengths: Any = None,
 ) -> Bound:
     """Split the objective at `params` into the bound that `q` gives and the gap that it leaves.
 
@@ -53,15 +60,18 @@ def elbo(
         data: Rows by columns, or one column.
         q: A `Posterior`, such as an E-step's at another θ, or N×K probabilities. By default, the
             E-step's at `params`.
-        weights: How many times each row counts.
+        weights: How many times each row counts, or for a model of sequences each sequence.
+        lengths: The length of each sequence; or give a list of arrays as the data.
     """
     check_model_type(model)
+    if not isinstance(data, Batch):
+        data, lengths = join(model, data, lengths)
     data, names = aligned(model, data)
-    batch = as_batch(data, weights)
+    batch = as_batch(data, weights, lengths=lengths)
     if isinstance(batch.centred, jax.core.Tracer) or batch is data:
         summary = summarise_traced(*cast_floats((batch.x, batch.weights), wide()))
     else:
-        summary = read(data, weights=weights).summary._replace(names=names)
+        summary = read(data, weights=weights, lengths=lengths).summary._replace(names=names)
     model = model.adapt(summary)
     # In float32 an offset would cost digits that the gap needs.
     batch = cast_floats(batch, wide())

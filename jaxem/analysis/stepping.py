@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxem.analysis.elbo import Bound
-from jaxem.core.batch import Batch
+from jaxem.core.batch import Batch, whole_batch
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.posteriors import Posterior
@@ -21,6 +21,7 @@ from jaxem.engine.monitor import Monitor
 from jaxem.engine.reduction import RowSum, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Status
+from jaxem.fitting.density import Density
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare, read_init
 from jaxem.fitting.job import Job
 from jaxem.fitting.result import Fit
@@ -32,6 +33,7 @@ def steps(
     *,
     weights: Any = None,
     labels: Any = None,
+    lengths: Any = None,
     init: Any = None,
     seed: Any = 0,
     tol: float | None = None,
@@ -49,8 +51,11 @@ def steps(
     """
     check_model_type(model)
     settings = make_settings(model, tol, max_iter, "em")
+    names = init.names if isinstance(init, Density) else None
     with own_the_cores():
-        rows = prepare([model], data, weights=weights, labels=labels, dtype=dtype)
+        rows = prepare(
+            [model], data, weights=weights, labels=labels, lengths=lengths, dtype=dtype, names=names
+        )
         walk = _Walk(model, rows, settings, Monitor("steps", show=False), seed)
         path = walk.begin(walk.first_start() if init is None else read_init(walk, init))
     return walk.halves(path)
@@ -71,8 +76,8 @@ class Step:
 
     @property
     def data(self) -> Dataset:
-        """The validated rows."""
-        return self._walk.data
+        """The rows that EM runs on, which for a very large KDE are a sample."""
+        return self._walk.learning
 
     @functools.cached_property
     def fit(self) -> Fit:
@@ -80,10 +85,10 @@ class Step:
         with own_the_cores():
             return self._walk.fit_at(self._state)
 
-    @property
+    @functools.cached_property
     def params(self) -> Params:
-        """θ."""
-        return self.fit.params
+        """θ as EM holds it. `fit.params` may be tidier, as with PPCA's loadings on their axes."""
+        return Path(self._state).params
 
     @property
     def log_likelihood(self) -> float:
@@ -95,14 +100,19 @@ class Step:
         """q(Z) from the last E-step. A discrete one has the responsibilities in `q.probs`.
 
         It has one entry for each row, in which a row of weight 0 repeats the first that counts.
+        A sequence of weight 0 is left out.
         """
-        return jax.tree.map(self.data.expand, self.q_of(self.data))
+        q = self.q_of(self.data)
+        is_by_row = self.data is self._walk.whole and not self._walk.model.sequential
+        return jax.tree.map(self.data.expand, q) if is_by_row else q
 
     def q_of(self, rows: Dataset) -> Posterior:
         """The same for some rows of `data`, where all of them would take too much memory."""
         driver = self._walk.contest.driver
         with own_the_cores():
             arguments = (driver.model, self._q_params)
+            if driver.model.sequential:  # Its q ties rows together, so it cannot be built by rows.
+                return jax.device_get(compiled(_infer)(*arguments, whole_batch(rows.loaded())))
             return map_rows(_infer, arguments, rows, driver.origin, driver.width)
 
     @functools.cached_property
@@ -142,9 +152,12 @@ class _Walk(Job):
 
     def begin(self, start: Start) -> Path:
         """The path after its first pass."""
-        self.contest = self._contest(self.data, start)
+        if start.labels is not None and self._has_stand_in:  # The labels are the stand-in's.
+            contest = self._contest(self.data, start)
+            start = Start(contest.params(contest.begin(start)))
+        self.contest = self._on_all_rows(start)
         self.history: tuple[float, ...] = ()
-        return self._checked(self.contest.run(start, 1))
+        return self._checked(self.contest.advance(self.contest.paths[0], 1))
 
     def halves(self, path: Path) -> Iterator[Step]:
         """The next pass judges an M-step, so it is made before that step is shown."""

@@ -21,6 +21,7 @@ def fit(
     data: Any = None,
     *,
     weights: Any = None,
+    lengths: Any = None,
     columns: Sequence[Column] | Column | None = None,
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
@@ -35,11 +36,12 @@ def fit(
         fit: A fit, or one of `jaxem.steps`, which brings its own data and q.
         data: The rows. Of more than 5,000, a sample is drawn as points.
         weights: How many times each row counts.
+        lengths: For a model of sequences, the length of each.
         columns: One or two columns to show, by name or position.
         names: What to call the columns; by default, a data frame's names.
         ax: Where to draw; by default, in a new figure.
     """
-    scene = make_scene(fit, data, weights, names)
+    scene = make_scene(fit, data, weights, lengths, names)
     chosen = positions(columns, scene.names)
     if columns is not None and len(chosen) > 2:
         raise ValueError(f"fit shows one or two columns, not {len(chosen)}; use plot.pairs")
@@ -58,6 +60,7 @@ def pairs(
     data: Any = None,
     *,
     weights: Any = None,
+    lengths: Any = None,
     columns: Sequence[Column] | None = None,
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
@@ -66,7 +69,7 @@ def pairs(
 
     The arguments are those of `fit`. The panels are the `child_axes` of the axes returned.
     """
-    scene = make_scene(fit, data, weights, names)
+    scene = make_scene(fit, data, weights, lengths, names)
     chosen = positions(columns, scene.names)
     if (n := len(chosen)) > _MOST_PAIRED:
         raise ValueError(

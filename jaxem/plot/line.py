@@ -41,6 +41,8 @@ def draw_column(ax: Axes, scene: Scene, column: int, with_legend: bool = True) -
         lines = [ax.axvline(centre, 0, 0.8, color=style.DARK, linestyle="--") for centre in centres]
         entries.append((lines[0], "centre"))
     style.label(ax, scene.names[column], "probability" if is_discrete else "density")
+    if is_discrete and not (distinct % 1).any():
+        style.whole_ticks(ax.xaxis)
     scene.mark_categories(ax.xaxis, column)
     if with_legend:
         style.legend_on_top(ax, entries, 2 if len(entries) == 4 else 3)

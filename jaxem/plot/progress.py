@@ -19,7 +19,8 @@ from jaxem.fitting.result import Fit
 from jaxem.plot import style
 
 _DASHES = ("-", "--", "-.", ":")
-_MOST_MARKED, _GRID = 40, 121
+_MOST_MARKED, _GRID, _MOST_DOUBLINGS = 40, 121, 40
+_LEAST_DEPTH = 5.0
 
 
 def objective(
@@ -124,10 +125,16 @@ def bound(
     halves = [half for half in first_steps(steps, n_iter) if half.kind == "E"]
     if not halves:
         raise ValueError("a bound needs an E-step, and these steps have none")
-    entry = _Entry(halves[0].fit, parameter, index)
+    entry = _Entry(halves[0], parameter, index)
     visited = np.array([entry.of(half.params) for half in halves])
     if values is None:
-        margin = 0.6 * np.ptp(visited) or 0.2 * abs(visited[0]) or 1.0
+        margin = 0.6 * np.ptp(visited) or 1e-6 * abs(visited[0]) or 1.0
+        # From a good start EM hardly moves, so widen the range until the bound is seen to bend.
+        for _ in range(_MOST_DOUBLINGS):
+            ends = [entry.heights(halves[-1], visited[-1] + side * margin)[0] for side in (-1, 1)]
+            if not halves[-1].objective - np.min(ends) < _LEAST_DEPTH:
+                break
+            margin *= 2
         values = np.linspace(visited.min() - margin, visited.max() + margin, _GRID)
     grid = np.union1d(np.asarray(values, float), visited)
     ax, what, drawn = style.axes(ax), _name_of_objective(halves[0].fit), halves[:n_iter]
@@ -145,9 +152,10 @@ def bound(
             ax.plot(visited[t + 1], lifted, "^", color=shade, markeredgecolor=style.DARK, zorder=4)
     for marker, name in (("o", "E-step: bound touches"), ("^", "M-step: next value")):
         entries.append((Line2D([], [], color="white", marker=marker, mec=style.DARK), name))
-    top, start = ax.dataLim.y1, halves[0].objective
-    if top > start:  # Far from its θ a bound plunges, and would flatten the part that matters.
-        ax.set_ylim(max(ax.dataLim.y0, start - 0.5 * (top - start)), top + 0.03 * (top - start))
+    # Far from its θ a bound plunges, and would flatten the part that matters.
+    top = ax.dataLim.y1
+    depth = min(max(1.5 * (top - halves[0].objective), 2 * _LEAST_DEPTH), ax.dataLim.height) or 1
+    ax.set_ylim(top - 1.03 * depth, top + 0.03 * depth)
     ax.ticklabel_format(axis="y", useOffset=False)
     style.legend_on_top(ax, entries, n_columns=2)
     return style.label(ax, entry.name, f"{what} and its bounds")
@@ -172,9 +180,9 @@ def _name_of_objective(*fits: Fit) -> str:
 class _Entry:
     """One number in θ, to be moved without breaking the constraint on its parameter."""
 
-    def __init__(self, fit: Fit, parameter: str, index: int | tuple[int, ...]) -> None:
+    def __init__(self, step: Step, parameter: str, index: int | tuple[int, ...]) -> None:
         self.layout: Any
-        leaves, self.layout = jax.tree_util.tree_flatten_with_path(fit.params)
+        leaves, self.layout = jax.tree_util.tree_flatten_with_path(step.params)
         names = [jax.tree_util.keystr(p, simple=True, separator=".") or "θ" for p, _ in leaves]
         if parameter not in names:
             raise ValueError(f"there is no parameter {parameter!r}; the parameters are {names}")
@@ -186,7 +194,7 @@ class _Entry:
         ):
             raise ValueError(f"{parameter} has shape {shape}, so no entry {index!r}")
         self.name = parameter + (str(list(self.index)) if shape else "")
-        rules = fit.model.constraints_of(fit.params)
+        rules = step.fit.model.constraints_of(step.params)
         self.rule = None if rules is None else self.layout.flatten_up_to(rules)[self.leaf]
 
     def of(self, params: Params) -> float:

@@ -10,8 +10,10 @@ from jaxtyping import Float
 from matplotlib.axis import Axis
 
 from jaxem.analysis.stepping import Step
-from jaxem.core.data import Dataset, read
+from jaxem.core.convert import Names, check_unambiguous
+from jaxem.core.data import Dataset
 from jaxem.core.names import categories_of
+from jaxem.core.outline import inspected, opened
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.low_rank import LowRankGaussian
 from jaxem.families.regression import Regression
@@ -55,14 +57,19 @@ class Scene:
         return np.sort(np.random.default_rng(0).choice(len(self.data), MOST_POINTS, replace=False))
 
     @functools.cached_property
+    def sample(self) -> Dataset:
+        """Those rows, in memory."""
+        return self.data.take(self.shown).loaded()
+
+    @functools.cached_property
     def x(self) -> Float[np.ndarray, "row column"]:
-        """The rows that are drawn as points."""
-        return np.asarray(self.data.take(self.shown).x, float)
+        """Their cells."""
+        return np.asarray(self.sample.x, float)
 
     @property
     def weights(self) -> Float[np.ndarray, " row"]:
         """Their weights."""
-        return self.data.counts[self.shown]
+        return self.sample.counts
 
     @functools.cached_property
     def probs(self) -> Float[np.ndarray, "row component"] | None:
@@ -71,8 +78,12 @@ class Scene:
             return None
         # A step of a sequence depends on those around it, so the sample cannot stand for it.
         is_whole = self.fit.model.sequential
-        rows = self.data if is_whole else self.data.take(self.shown)
-        q = self.fit.posterior(rows.x) if self.step is None else self.step.q_of(rows)
+        rows = self.data.loaded() if is_whole else self.sample
+        q = (
+            self.fit.posterior(rows.x, lengths=rows.lengths)
+            if self.step is None
+            else self.step.q_of(rows)
+        )
         probs = q if isinstance(q, np.ndarray) else getattr(q, "probs", None)
         return probs[self.shown] if is_whole and probs is not None else probs
 
@@ -134,19 +145,26 @@ class Scene:
             return None
 
 
-def make_scene(fit: Any, data: Any, weights: Any, names: Sequence[str] | None) -> Scene:
+def make_scene(
+    fit: Any, data: Any, weights: Any, lengths: Any, names: Sequence[str] | None
+) -> Scene:
     """The scene of a fit and some data, or of a step and the data that it was taken on."""
     expect("fit", fit, Density | Step, "the result of jaxem.fit, or one of jaxem.steps")
     if isinstance(fit, Step):
-        if data is None and weights is None:
+        if data is None and weights is None and lengths is None:
             return Scene(_nameless(fit.fit), fit.data, column_names(fit.data, names), fit)
         raise TypeError("a step brings its own data and weights; to draw others, pass step.fit")
     if data is None:
         raise TypeError("a fit does not keep its rows; pass the data to draw it over")
-    rows = read(data, weights=weights, names=fit.names)
+
+    def names_of(first: Any) -> Names:
+        check_unambiguous(first, fit.names)
+        return fit.names
+
+    rows = opened(fit.model, data, names_of, lengths, weights=weights)
     if rows.n_columns != fit.n_columns:
         raise ValueError(f"the fit has {fit.n_columns} columns, but this data has {rows.n_columns}")
-    fit.model.validate(rows)
+    rows = inspected(rows, [fit.model])
     return Scene(_nameless(fit), rows, column_names(rows, fit.names if names is None else names))
 
 

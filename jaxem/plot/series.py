@@ -18,6 +18,7 @@ def states(
     fit: Density,
     data: Any,
     *,
+    lengths: Any = None,
     column: Column = 0,
     times: Any = None,
     names: Sequence[str] | None = None,
@@ -29,7 +30,8 @@ def states(
 
     Args:
         fit: A fit of an `HMM`, or of a mixture, which labels each step on its own.
-        data: The series.
+        data: The series. Several, as a list or with `lengths`, are drawn end to end.
+        lengths: The length of each series.
         column: The column to show, by name or position.
         times: Each step's time, as rising numbers or dates; by default, its position.
         names: What to call the columns; by default, a data frame's names.
@@ -38,22 +40,23 @@ def states(
     style.expect("fit", fit, Density, "the result of jaxem.fit")
     if not (n_states := fit.model.n_components):
         raise TypeError(f"{fit.model!r} has no states; fit an HMM or a mixture")
-    scene = make_scene(fit, data, None, names)
+    scene = make_scene(fit, data, None, lengths, names)
     (j,), n = positions([column], scene.names), len(scene.data)
     across = "step" if times is None else str(getattr(times, "name", None) or "time")
     times = np.arange(n) if times is None else np.asarray(times)
     if times.shape != (n,) or not (times[1:] > times[:-1]).all():
         raise ValueError(f"times must rise, with one for each of the {n} steps")
-    path, values = scene.fit.predict(scene.data.x), np.asarray(scene.data.x[:, j], float)
+    x = scene.data.loaded().x
+    path, values = scene.fit.predict(x, lengths=scene.data.lengths), np.asarray(x[:, j], float)
 
     ax = style.axes(ax, size=(9, 3.6))
     places = np.asarray(ax.plot(times, values, c="0.35", lw=0.7)[0].get_xydata())[:, 0]
-    if n <= _MOST_MARKED:
+    if n <= _MOST_MARKED and scene.probs is not None:
         ax.scatter(
             places,
             values,
             s=14,
-            c=style.blend(scene.fit.posterior(scene.x)),
+            c=style.blend(scene.probs),
             linewidths=0,
             zorder=3,
         )
@@ -66,6 +69,7 @@ def states(
         look: dict[str, Any] = {"facecolor": colour, "alpha": 0.25, "linewidth": 0}
         ax.broken_barh(spans[path[starts] == k], (low, high - low), **look)
         entries.append((Patch(**look), f"state {k}"))
+    ax.vlines(edges[scene.data.ends[:-1]], low, high, color=style.DARK, linestyle="--")
     ax.set(xlim=edges[[0, -1]], ylim=(low, high))
     scene.mark_categories(ax.yaxis, j)
     if n_states <= _MOST_NAMED:

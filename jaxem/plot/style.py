@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgba_array
+from matplotlib.ticker import MaxNLocator
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#555555")
 """Okabe and Ito's palette, which every common form of colour blindness tells apart."""
@@ -66,9 +68,9 @@ def legend_on_top(ax: Axes, entries: Sequence[tuple[Any, str]], n_columns: int =
     legend(ax, entries, loc="upper center", ncols=n_columns, **tight)
 
 
-def whole_ticks(axis: Any) -> None:
+def whole_ticks(axis: Axis) -> None:
     """Tick an axis that counts things at whole numbers only."""
-    axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def expect(name: str, value: Any, kind: Any, source: str) -> None:
