@@ -162,6 +162,20 @@ def test_transform_projects_and_the_density_is_the_closed_form():
         fit.inverse_transform(x)
 
 
+@pytest.mark.parametrize("shape", [(3000, 6), (40, 300)])
+def test_a_stream_is_decomposed_over_all_its_rows(monkeypatch, shape):
+    monkeypatch.setattr("jaxem.core.outline.STAND_IN_CELLS", 1000)
+    x = signal(*shape)
+    assert_matches_svd(jaxem.fit(PCA(3), lambda: iter(np.array_split(x, 7))), x)
+
+
+def test_the_engines_passes_are_exact_too_however_flat_the_spectrum():
+    x = (signal(noise=100) + 1e4).astype(np.float32)
+    fit = jaxem.fit(PCA(3), x, init={"loadings": np.eye(6, 3)})
+    assert fit.history[0] < fit.history[1] == pytest.approx(fit.objective, rel=1e-7)
+    assert_matches_svd(fit, x, rtol=1e-7)
+
+
 def test_ppca_by_em_reaches_the_closed_form_from_a_random_start():
     x = signal()
     direct, start = jaxem.fit(PCA(3), x), PPCA(3).init(jax.random.key(0), x)

@@ -1,7 +1,7 @@
 """Principal components: the probabilistic model, and the classical analysis that solves it."""
 
 import numbers
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,14 +9,25 @@ from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
+from jaxem.core.linalg import eigh, outer
 from jaxem.core.model import Params, Start
+from jaxem.core.posteriors import Normal
+from jaxem.core.precision import wide
 from jaxem.core.summary import Summary
 from jaxem.families import factors
 from jaxem.models.linear import LinearGaussian
 from jaxem.models.rotation import signs
-from jaxem.models.spectrum import NEGLIGIBLE, Each, Rows, Spectrum, count_for, decompose
+from jaxem.models.spectrum import FAINTEST, NEGLIGIBLE, Each, Rows, Spectrum, count_for, decompose
 
 _COARSE, _FINE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
+_MOST_SCATTERED = 2048
+
+
+class _Scatter(NamedTuple):
+    """EM's sums, and Σ x̃x̃ᵀ for x̃ = (x - μ, 1), or a 1×1 zero if it is not kept."""
+
+    sums: factors.Sums
+    moments: Float[Array, "lifted lifted"]
 
 
 class PPCA(LinearGaussian):
@@ -43,10 +54,11 @@ class PPCA(LinearGaussian):
 
         With an axis for every column, the last serves as the noise, which is the same density.
         """
-        n_left = len(spectrum.mean) - len(spectrum.axes)
-        noise = max(spectrum.rest / n_left if n_left else spectrum.variances[-1], self._floors)
-        loadings = spectrum.axes.T * np.sqrt(np.maximum(spectrum.variances - noise, 0))
-        return {"mean": spectrum.mean, "loadings": loadings, "noise_variance": np.array(noise)}
+        mean, variances, axes, rest, _ = spectrum
+        xp, n_left = axes.__array_namespace__(), len(mean) - len(axes)
+        noise = xp.asarray(xp.maximum(rest / n_left if n_left else variances[-1], self._floors))
+        loadings = axes.T * xp.sqrt(xp.maximum(variances - noise, 0))[None]
+        return {"mean": mean, "loadings": loadings, "noise_variance": noise}
 
     def conclude(self, params: Params, mean_evidence: Any) -> Params:
         """θ turned to its principal axes, and the variance along them."""
@@ -145,6 +157,35 @@ class PCA(PPCA):
         eps = _COARSE if data.x.dtype == np.float32 else _FINE
         params = _with_whitening(params, _rounding(spectrum.axes, mean, columns, eps))
         return params, -data.total_weight * float(deviance) / 2
+
+    def statistics(self, params: Params, batch: Batch, q: Normal) -> Any:
+        """`PPCA`'s, and the scatter about μ if the rows are complete and short enough."""
+        sums = super().statistics(params, batch, q)
+        if batch.missing or batch.centred.shape[1] > _MOST_SCATTERED:
+            return _Scatter(sums, jnp.zeros((1, 1), wide()))
+        gaps = batch.centred.astype(wide()) - (params["mean"] - batch.origin)[None]
+        lifted = jnp.pad(gaps, [(0, 0), (0, 1)], constant_values=1)
+        return _Scatter(sums, (batch.weights.astype(wide())[:, None] * lifted).T @ lifted)
+
+    def m_step(self, params: Params, stats: Any) -> Params:
+        """`PPCA`'s."""
+        return super().m_step(params, stats.sums)
+
+    def maximise(self, params: Params, stats: Any) -> Params:
+        """The closed form, where the scatter has the rows and the digits for it; or EM's step.
+
+        So PCA is exact in one pass where `solve` cannot read the rows, as on several hosts.
+        """
+        step = factors.restandardised(self.m_step(params, stats), stats.sums)
+        if len(stats.moments) > 1:
+            moments, k = stats.moments / stats.moments[-1, -1], step["loadings"].shape[1]
+            shift = moments[-1, :-1]
+            values, vectors = eigh(moments[:-1, :-1] - outer(shift))
+            parts: Any = (values[::-1][:k], vectors.T[::-1][:k], values[:-k].sum(), None)
+            best = self.closed_form(Spectrum(params["mean"] + shift, *parts))
+            is_exact = best["noise_variance"] > FAINTEST * (values[-1] + shift @ shift)
+            step |= {name: jnp.where(is_exact, best[name], step[name]) for name in best}
+        return self._refreshed(step)
 
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
         """For a share, enough components to be sure of it: filling cells flattens the spectrum."""

@@ -22,13 +22,14 @@ Vectors = Float[np.ndarray, "axis column"]
 SPARE_AXES = 10
 """Vectors that an iteration carries beyond those wanted, to converge faster."""
 
+FAINTEST = 1e-9
+"""Products square the condition number: an eigenvalue this far below the first keeps six digits."""
+
 NEGLIGIBLE = (64 * 2.0**-52) ** 2
 """The share of the total variance that rounding in the decomposition can account for."""
 
 _LARGEST_SIDE = 4096
 _MOST_CELLS_HELD = 2**27
-# Products square the condition number: an eigenvalue this far below the first keeps six digits.
-_FAINTEST = 1e-9
 _MOST_BLOCKS = 8
 _TOLERANCE = 1e-8
 _TIE = 1e-10
@@ -258,7 +259,7 @@ def _by_krylov(rows: Rows, n: int, n_passes: int) -> Spectrum | None:
 
 def _by_deflation(rows: Rows, found: Spectrum) -> Spectrum:
     """Take the strong axes out of the rows, and find the faint ones again in what is left."""
-    strong = found.leading(int((found.variances > _FAINTEST**0.5 * found.variances[0]).sum()))
+    strong = found.leading(int((found.variances > FAINTEST**0.5 * found.variances[0]).sum()))
     n_faint, left = len(found.axes) - len(strong.axes), copy.copy(rows)
     left.removed = [*rows.removed, strong.axes]
     left.centre()
@@ -288,4 +289,4 @@ def _orthonormal(vectors: Vectors, beside: Vectors | None = None) -> Vectors:
 def _is_faint(found: Spectrum, side: int) -> bool:
     """Whether a variance, or what is left beyond them, is too small for products to find."""
     least = min(found.variances[-1], found.rest if len(found.variances) < side else np.inf)
-    return bool(least <= _FAINTEST * found.variances[0])
+    return bool(least <= FAINTEST * found.variances[0])
