@@ -127,6 +127,11 @@ def test_reg_covar_is_a_floor(gmm):
     assert_allclose(np.linalg.eigvalsh(floored.covariances_)[:, 0], 1.0)
 
 
+def test_float32_is_widened_where_it_cannot_hold_the_precisions(gmm):
+    tiny = clone(gmm).fit((X * 1e-25).astype(np.float32))
+    assert_allclose(np.sort(tiny.precisions_, 0), np.sort(gmm.precisions_, 0) * 1e50, rtol=1e-3)
+
+
 def test_samples_come_with_their_components(gmm):
     rows, labels = gmm.sample(20_000)
     assert_allclose(np.bincount(labels) / 20_000, gmm.weights_, atol=0.015)
@@ -370,7 +375,16 @@ def test_a_pipeline_passes_names_and_weights_on():
     expected = jaxem.fit(jaxem.GMM(2), scaled, weights=COUNTS, init=Z).posterior(scaled)
     assert list(out.columns) == ["emestimator0", "emestimator1"] and out.index.equals(frame.index)
     assert_allclose(out, expected)
-    assert ours.KMeans(2, init=MEANS).fit(frame).fit_.names == ("a", "b")
+
+
+def test_summaries_and_errors_name_a_frames_columns():
+    frame, estimator = pd.DataFrame(X, columns=["a", "b"]), ours.MiniBatchKMeans(2, init=MEANS)
+    assert "centre[b]" in repr(estimator.fit(frame, sample_weight=COUNTS).partial_fit(frame).fit_)
+    assert "centre[b]" in repr(estimator.set_params(batch_size=68).fit(frame).fit_)
+    with pytest.raises(ValueError, match="column 'b' is NaN in row 0"):
+        estimator.fit(frame.assign(b=np.nan))
+    with pytest.raises(TypeError, match="column 'c' is text"):
+        estimator.fit(frame.assign(c="red"))
 
 
 def test_the_general_estimator_offers_what_its_model_has():

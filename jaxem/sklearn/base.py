@@ -12,7 +12,9 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxem.core.arguments import whole_number
-from jaxem.core.data import Dataset
+from jaxem.core.convert import to_matrix
+from jaxem.core.data import Dataset, assemble
+from jaxem.core.frames import is_frame
 from jaxem.core.model import LatentVariableModel
 from jaxem.engine.verdict import Status
 from jaxem.fitting import errors
@@ -52,18 +54,24 @@ class Adapter(BaseEstimator):
         """The rows as floats, uncopied where possible. jaxem's own pass finds NaN and infinity."""
         if np.ma.isMaskedArray(X):  # scikit-learn would drop the mask and use the cells under it.
             X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
-        floats = [np.float64, np.float32]
-        return validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False, **options)
+        options |= {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+        try:
+            return validate_data(self, X, reset=reset, **options)
+        except ValueError:
+            if is_frame(X):
+                to_matrix(X)  # If text is the cause, this error names the column.
+            raise
 
     def _fit(self, model: LatentVariableModel, X: Any, weights: Any, **options: Any) -> Fit:
         """`jaxem.fit`, with its warnings left for `_keep` to give."""
+        if hasattr(self, "feature_names_in_") and not is_frame(X):  # For messages and summaries.
+            names = tuple(self.feature_names_in_)
+            X, weights = dataclasses.replace(assemble(X, weights=weights), names=names), None
         progress = bool(getattr(self, "verbose", False))
         return fit(model, X, weights=weights, progress=progress, warn=False, **options)
 
     def _keep(self, result: Fit, *, is_unfinished: bool) -> None:
         """Store the fit, and warn if it is unfinished or degenerate."""
-        if result.names is None and hasattr(self, "feature_names_in_"):
-            result = dataclasses.replace(result, names=tuple(self.feature_names_in_))
         self.fit_ = result
         if getattr(self, "verbose", False):
             print(result)

@@ -113,8 +113,8 @@ class BayesianGaussianMixture(BaseMixture):
     def _bounds(self, result: Fit) -> np.ndarray:
         return result.history
 
-    def _show(self, result: Fit, dtype: np.dtype) -> None:
-        super()._show(result, dtype)
+    def _show(self, result: Fit) -> None:
+        super()._show(result)
         model: Any = result.model
         count, prior = result.params["count"], model.family.resolved_prior
         alpha, dofs = model.concentrations(count), model.dofs(count)

@@ -146,7 +146,7 @@ class PCA(_Factors):
         model = pca.PCA(most if count is None else count, whiten=self.whiten)
         result = self._fit(model, rows, weights, tol=tol)
         self.n_samples_ = len(X)
-        self._show(result, most, rows.dtype)
+        self._show(result, most)
         self._keep(result, is_unfinished=result.status == Status.MAX_ITER)
         return self
 
@@ -158,7 +158,8 @@ class PCA(_Factors):
         rows = model.inverse_transform(density.params, z)
         return rows.astype(np.result_type(z, self.components_), copy=False)
 
-    def _show(self, result: Fit, most: int, dtype: np.dtype) -> None:
+    def _show(self, result: Fit, most: int) -> None:
+        dtype = result.dtype
         names = ("components", "mean", "explained_variance", "explained_variance_ratio")
         self.components_, self.mean_, self.explained_variance_, self.explained_variance_ratio_ = (
             result.params[name].astype(dtype) for name in names
@@ -254,8 +255,10 @@ class FactorAnalysis(_Factors):
         if self.rotation:
             rotated = factor.ROTATIONS[self.rotation](loadings, normalise=False)
             loadings = arranged(np.asarray(rotated), noise)
-        self.components_, self.noise_variance_ = loadings.T.astype(X.dtype), noise.astype(X.dtype)
-        self.mean_, self.n_iter_ = mean.astype(X.dtype), max(result.n_iter, 1)
+        self.components_, self.noise_variance_, self.mean_ = (
+            value.astype(result.dtype) for value in (loadings.T, noise, mean)
+        )
+        self.n_iter_ = max(result.n_iter, 1)
         self.loglike_ = result.history[-self.n_iter_ :].tolist()
         self._keep(result, is_unfinished=result.status == Status.MAX_ITER)
         return self

@@ -9,6 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from jaxem.core.batch import as_batch
+from jaxem.core.frames import is_frame, is_series
 from jaxem.core.model import LatentVariableModel
 from jaxem.core.precision import allow_float64
 from jaxem.engine.loop import check_model_type
@@ -124,7 +125,7 @@ class EMEstimator(ClassNamePrefixFeaturesOutMixin, DensityMixin, TransformerMixi
         return self._density().sample(n_samples, seed=read_seed(self.random_state))
 
     def _read(self, X: Any, *, reset: bool, **options: Any) -> Any:
-        if hasattr(type(X), "columns"):
+        if is_frame(X) and not is_series(X):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         return super()._read(X, reset=reset, **options)
 

@@ -1,5 +1,6 @@
 """Mini-batch k-means under scikit-learn's names."""
 
+import dataclasses
 import warnings
 from typing import Any, Self
 
@@ -97,7 +98,7 @@ class MiniBatchKMeans(BaseKMeans):
             self._show(self._begin(X, weights, max_iter=self.max_iter), X, weights)
         elif (stream := self._resumed()) is not None:
             result = stream.update(X, weights=weights).result(X, weights=weights)
-            self._show(result, X, weights, stream)
+            self._show(dataclasses.replace(result, names=self.fit_.names), X, weights, stream)
         else:  # Some centre has no row yet. Begin again, with the others in place of their rows.
             rows = np.vstack([self.cluster_centers_.astype(X.dtype), X])
             counts = np.r_[self._sizes, np.ones(len(X)) if weights is None else weights]

@@ -84,7 +84,7 @@ class BaseMixture(DensityMixin, Adapter, metaclass=ABCMeta):
             result = self._fit(model, X, weights, init=start, **options)
         else:
             result = self._search(model, X, weights, **options)
-        self._show(result, X.dtype)
+        self._show(result)
         self._keep(result, is_unfinished=not self.converged_ and self.max_iter > 0)
         return self
 
@@ -166,9 +166,9 @@ class BaseMixture(DensityMixin, Adapter, metaclass=ABCMeta):
         """The objective along the way, on the scale of `lower_bound_`."""
         return result.history / result.n_observations
 
-    def _show(self, result: Fit, dtype: np.dtype) -> None:
+    def _show(self, result: Fit) -> None:
         """Set the fitted attributes."""
-        kind, params = self.covariance_type, result.params
+        kind, params, dtype = self.covariance_type, result.params, result.dtype
         self.weights_, self.means_ = params["weights"].astype(dtype), params["mean"].astype(dtype)
         stack = params[layout.key(kind)]
         self.covariances_, self.precisions_, self.precisions_cholesky_ = (
