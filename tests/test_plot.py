@@ -225,7 +225,7 @@ def test_correlations_use_the_rows_that_each_pair_has(ax):
     x = 1e8 + rng.normal(size=(60, 4)).cumsum(axis=1) * [1, 1e5, 1, 0]
     x[rng.random(x.shape) < 0.1] = np.nan
     frame, weights = pd.DataFrame(x, columns=[*NAMES, "c", "constant"]), rng.integers(3, size=60)
-    render(plot.correlations(frame, weights=weights, ax=ax))
+    render(plot.correlations(frame.assign(t="a"), weights=weights, columns=frame.columns, ax=ax))
     expected = (frame.loc[frame.index.repeat(weights)] - 1e8).corr().to_numpy()[1:, :-1]
     expected = np.where(np.tri(3), expected, np.nan)
     np.testing.assert_allclose(ax.images[0].get_array().filled(np.nan), expected)

@@ -11,7 +11,7 @@ from jaxem.core.data import Dataset, read
 from jaxem.plot import style
 from jaxem.plot.scene import Column, column_names, positions
 
-_MOST_PRINTED, _MOST_NAMED = 16, 60
+_MOST_PRINTED, _MOST_NAMED, _MOST_COLUMNS = 16, 60, 3000
 
 
 def correlations(
@@ -33,11 +33,18 @@ def correlations(
         names: What to call the columns; by default, a data frame's names.
         ax: Where to draw; by default, in a new figure.
     """
-    rows = read(data, weights=weights)
+    wanted = () if columns is None or isinstance(columns, str | int) else tuple(columns)
+    is_by_name = names is None and wanted and all(isinstance(column, str) for column in wanted)
+    # A frame's other columns may hold text, so they are not read.
+    rows = read(data, weights=weights, names=tuple(map(str, wanted)) if is_by_name else None)
     names = column_names(rows, names)
     chosen = positions(columns, names)
     if (n := len(chosen) - 1) < 1:
         raise ValueError("a correlation needs two columns, but there is only one")
+    if n >= _MOST_COLUMNS:
+        raise ValueError(
+            f"{n + 1:,} columns are too many; choose up to {_MOST_COLUMNS:,} by columns="
+        )
     triangle = np.where(np.tri(n, dtype=bool), _pearson(rows, chosen)[1:, :-1], np.nan)
     side = float(np.clip(2.6 + 0.42 * n, 4.5, 11))
     ax = style.axes(ax, size=(side + 0.3, side))
