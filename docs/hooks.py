@@ -18,6 +18,11 @@ EQUATION = re.compile(r"^```math\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SOURCE_LINK = re.compile(r"\[([^\[\]]+)\]\(\.\./([^)#]+)\)")
 API_ITEM = re.compile(r"^- \[`(jaxem\.[\w.]+)`\]\(.*\)$", re.MULTILINE)
 WITH_INHERITED = ("jaxem.Density", "jaxem.sklearn.")  # Their bases have no entries of their own.
+# The converter takes these for variables, and leaves no space around them.
+OPERATORS = {
+    "<mi>log</mi>": '<mo lspace="0.1em" rspace="0.17em">log</mo>',
+    "<mi>&#x0007E;</mi>": "<mo>∼</mo>",
+}
 
 log = logging.getLogger("mkdocs.hooks")
 
@@ -45,6 +50,8 @@ def on_page_markdown(markdown, page, config, files):
 
 def _equation(match):
     mathml = convert(match[1], display="block")
+    for identifier, operator in OPERATORS.items():
+        mathml = mathml.replace(identifier, operator)
     if "\\" in mathml:
         log.warning("this equation has a command that MathML cannot show: %s", match[1])
     return f'<div class="equation">{mathml}</div>'
