@@ -1,6 +1,7 @@
 """A fit that was stopped goes on to the answer of one that was not."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,6 +55,12 @@ def test_a_default_search_resumes_to_the_same_winner(tmp_path, monkeypatch):
 
 def test_more_iterations_go_on_from_the_end(tmp_path):
     fitted("gmm", checkpoint=tmp_path / "state", max_iter=3)
+    assert_same(fitted("gmm", checkpoint=tmp_path / "state"), fitted("gmm"))
+
+
+def test_a_version_1_file_resumes(tmp_path):
+    """The fixture is that of `fitted("gmm", max_iter=3)`."""
+    shutil.copy(Path(__file__).with_name("fixtures") / "v1.checkpoint", tmp_path / "state")
     assert_same(fitted("gmm", checkpoint=tmp_path / "state"), fitted("gmm"))
 
 

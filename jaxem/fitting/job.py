@@ -15,18 +15,17 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.source import is_on_device
 from jaxem.engine import hosts
-from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path, origin_for, pass_cost
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import RowSum, compiled, map_rows
+from jaxem.engine.reduction import RowSum, compiled
 from jaxem.engine.threads import own_the_cores, parallel_map
 from jaxem.engine.verdict import Settings, Status
 from jaxem.fitting import subsample
 from jaxem.fitting.checkpoint import Checkpoint
 from jaxem.fitting.contest import ROUND, STEPS_PER_START, Contest
 from jaxem.fitting.density import modes
-from jaxem.fitting.errors import MonotonicityError
+from jaxem.fitting.failure import bad_start, explain
 from jaxem.fitting.result import Deferred, Fit, Record
 
 # What a default search may cost: on small data so many estimated nanoseconds of one core, and on
@@ -98,33 +97,6 @@ class Job:
     def is_large(self) -> bool:
         """Whether each pass of the last stage keeps every core busy."""
         return self.sample_size is not None or self._has_stand_in
-
-    @property
-    def _has_stand_in(self) -> bool:
-        return self.data is not self.learning or self.mesh is not None
-
-    def _on_all_rows(self, start: Start) -> Contest:
-        """A contest with this one start."""
-        if hosts.spans_hosts(self.mesh):
-            start = Start(hosts.from_first(start.params))
-        arguments = (self.learning, self.learning, start, self.settings, self.monitor, self.wide)
-        contest = Contest(self.model, *arguments, self._explain, self.mesh)
-        contest.paths = [contest.begin(start)]
-        return contest
-
-    def _conclude(self, contest: Contest) -> Fit:
-        """Finish a search on `data`, and then on the rows that those stand in for."""
-        if self._has_stand_in:
-            with hosts.together(self.mesh):
-                if (path := contest.finalists()[0]).status == Status.NOT_FINITE:
-                    raise self._explain(contest, path)
-            contest = self._on_all_rows(Start(contest.params(path)))
-        return self._last_stage(contest)
-
-    def _last_stage(self, contest: Contest) -> Fit:
-        if self.checkpoint is not None and not self.checkpoint.can_resume:
-            self.checkpoint.begin(contest.paths, self.settings)
-        return self._finish(contest, contest.finalists(checkpoint=self.checkpoint)[0])
 
     def search(self, n_init: int | None, effort: float = 1.0, rival: Fit | None = None) -> Fit:
         """Restart, and finish the best. An earlier fit of the same model takes part too."""
@@ -200,6 +172,33 @@ class Job:
         """A start at the nearest θ from which EM cannot fall."""
         return Start(jax.device_get(compiled(_project, brief=True)(self.model, params)))
 
+    @property
+    def _has_stand_in(self) -> bool:
+        return self.data is not self.learning or self.mesh is not None
+
+    def _on_all_rows(self, start: Start) -> Contest:
+        """A contest with this one start."""
+        if hosts.spans_hosts(self.mesh):
+            start = Start(hosts.from_first(start.params))
+        arguments = (self.learning, self.learning, start, self.settings, self.monitor, self.wide)
+        contest = Contest(self.model, *arguments, self._explain, self.mesh)
+        contest.paths = [contest.begin(start)]
+        return contest
+
+    def _conclude(self, contest: Contest) -> Fit:
+        """Finish a search on `data`, and then on the rows that those stand in for."""
+        if self._has_stand_in:
+            with hosts.together(self.mesh):
+                if (path := contest.finalists()[0]).status == Status.NOT_FINITE:
+                    raise self._explain(contest, path)
+            contest = self._on_all_rows(Start(contest.params(path)))
+        return self._last_stage(contest)
+
+    def _last_stage(self, contest: Contest) -> Fit:
+        if self.checkpoint is not None and not self.checkpoint.can_resume:
+            self.checkpoint.begin(contest.paths, self.settings)
+        return self._finish(contest, contest.finalists(checkpoint=self.checkpoint)[0])
+
     def _contest(
         self, data: Dataset, start: Start, model: LatentVariableModel | None = None
     ) -> Contest:
@@ -223,30 +222,7 @@ class Job:
 
     def _explain(self, contest: Contest, path: Path) -> Exception:
         """The error for a path that failed the check."""
-        before, after, iteration = (
-            path.objective,
-            path.scalars.rejected,
-            int(path.scalars.n_iter) + 1,
-        )
-        if iteration == 0:
-            return _bad_start(contest, path)
-        if path.status == Status.DECREASED:
-            culprit, why = diagnose(contest.driver, path)
-            what = f"fell by {before - after:.6g}, from {before!r} to {after!r}"
-        else:
-            is_sane = all(np.isfinite(a).all() for a in jax.tree.leaves(path.state.probe))
-            culprit, what = "E-step" if is_sane else "M-step", f"went from {before!r} to {after!r}"
-            why = "The M-step gave parameters that are not finite."
-            if is_sane:
-                why = (
-                    "The E-step's evidence is not finite at the M-step's parameters. They may be "
-                    "outside their range, or a component may have collapsed."
-                )
-        fit = self._fit_at(contest, path)
-        message = (
-            f"At iteration {iteration} the objective {what}. {why} The last good fit is in .fit."
-        )
-        return MonotonicityError(message, iteration, before, after, fit, culprit)
+        return explain(contest, path, self._fit_at)
 
     def _explore(
         self,
@@ -269,7 +245,7 @@ class Job:
             return 1
         budget = _SMALL_BUDGET * effort
         if self.sample_size is not None:
-            full = _LARGE_BUDGET * pass_cost(contest.driver.width, self.data)
+            full = _LARGE_BUDGET * pass_cost(contest.driver.width, self.learning)
             budget = max(full, budget * (2 * self.sample_size / len(self.data)) ** 2)
         most = _MOST_STARTS * effort**2 if self.model.searches_on_sample else _MOST_PLAIN_STARTS
         return int(max(min(budget / contest.driver.cost / STEPS_PER_START, most), _FEWEST_STARTS))
@@ -333,23 +309,8 @@ def evaluate(model: LatentVariableModel, params: Params, data: Dataset) -> Recor
         contest = Job(model, data, settings, monitor, 0)._contest(data, start)
         path = contest.run(start)
         if path.status == Status.NOT_FINITE:
-            raise _bad_start(contest, path)
+            raise bad_start(contest, path)
         return _record(contest, path, params)
-
-
-def _bad_start(contest: Contest, path: Path) -> ValueError:
-    driver, where = contest.driver, "a parameter or its prior is not finite"
-    args = jax.device_get((driver.model, path.state.probe))
-    for rows in contest.data.pieces():
-        evidence = map_rows(modes, args, rows, driver.origin, driver.width)[1]
-        if not np.isfinite(evidence).all():
-            row = int(np.isfinite(evidence).argmin())
-            where = f"row {rows.row_numbers[row]} has log-likelihood {evidence[row]}"
-            break
-    return ValueError(
-        f"the objective is not finite at the start: {where}; check that the data lies in the "
-        "model's support, and that the start's parameters are valid"
-    )
 
 
 def _distinct(starts: Sequence[Start]) -> list[Start]:
