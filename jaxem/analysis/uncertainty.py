@@ -11,9 +11,8 @@ from jaxem.analysis.resampling import refits, unit_counts
 from jaxem.analysis.tangents import STILL, Tangents, reported_entries, tangents
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.constraints import Constraint, positive_definite
-from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params, Start
-from jaxem.core.sequences import join
+from jaxem.core.outline import inspected, opened
 from jaxem.engine.driver import Driver
 from jaxem.engine.loop import make_settings
 from jaxem.engine.monitor import Monitor
@@ -125,16 +124,14 @@ def _optimum(
     value.
     """
     model, advice = fit.model, "pass the data, weights and labels that the fit was given"
-    data, lengths = join(model, data, lengths)
-    rows = read(
-        data, weights=weights, labels=labels, lengths=lengths, dtype=np.float64, names=fit.names
-    )
+    per_row = {"weights": weights, "labels": labels, "lengths": lengths}
+    rows = opened(model, data, lambda first: fit.names, dtype=np.float64, **per_row).loaded()
     if rows.n_columns != fit.n_columns or not np.isclose(rows.total_weight, fit.n_observations):
         raise ValueError(
             f"the fit had {fit.n_observations:g} rows and {fit.n_columns} columns, but this data "
             f"has {rows.total_weight:g} and {rows.n_columns}; {advice}"
         )
-    model.validate(rows)
+    rows = inspected(rows, [model])
     start = Start(jax.tree.map(lambda a: np.asarray(a, np.float64), fit.params))
     driver = Driver(model, rows, start, monitor, rows)
     settings = make_settings(model, None if model.hard else 1e-18, _MOST_POLISHING, "auto")

@@ -100,3 +100,19 @@ def seen_by(model: Any, parameter: str, names: Names) -> Names:
     if hasattr(model, "columns_of"):
         return model.columns_of(parameter, names)
     return seen_by(model.family, parameter, names) if hasattr(model, "family") else names
+
+
+def find_columns(columns: Any, names: Sequence[str] | None, n_columns: int) -> list[int]:
+    """The positions of one column or several, each given by name or by position."""
+    found = []
+    for column in [columns] if isinstance(columns, str | int | np.integer) else columns:
+        if names and column in names:
+            found.append(names.index(column))
+        elif isinstance(column, int | np.integer) and -n_columns <= column < n_columns:
+            found.append(int(column) % n_columns)
+        else:
+            known = list(names or range(n_columns))
+            raise ValueError(f"there is no column {column!r}; the columns are {known}")
+    if not found or len(set(found)) < len(found):
+        raise ValueError(f"name at least one column, and each only once; got {columns!r}")
+    return found

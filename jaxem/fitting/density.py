@@ -13,7 +13,7 @@ from jaxem.core.batch import Batch
 from jaxem.core.convert import Names, check_unambiguous
 from jaxem.core.data import Dataset, read
 from jaxem.core.model import LatentVariableModel, Params, random_key
-from jaxem.core.names import pick
+from jaxem.core.names import find_columns, pick
 from jaxem.core.outline import inspected, opened
 from jaxem.core.precision import allow_float64
 from jaxem.core.sequences import join
@@ -121,12 +121,15 @@ class Density(Portable):
 
     def marginal(self, columns: Sequence[int | str] | int | str) -> "Density":
         """The distribution of some columns alone, given by position or by name."""
-        kept = self._positions([columns] if np.ndim(columns) == 0 else columns)
+        kept = np.array(find_columns(columns, self.names, self.n_columns))
         return self._derived(*self.model.marginal(self.params, kept), kept)
 
     def conditional(self, given: Mapping[int | str, float]) -> "Density":
         """The distribution of the other columns, given a value for each of these."""
-        row, known = np.full(self.n_columns, np.nan), self._positions(list(given))
+        row, known = (
+            np.full(self.n_columns, np.nan),
+            find_columns(list(given), self.names, self.n_columns),
+        )
         row[known] = list(given.values())
         if not np.isfinite(row[known]).all():
             raise ValueError(f"the given values must be finite: {dict(given)}")
@@ -138,22 +141,6 @@ class Density(Portable):
 
     def _derived(self, model: LatentVariableModel, params: Params, kept: np.ndarray) -> "Density":
         return Density(model, params, pick(self.names, kept), self.dtype, self.origin[kept])
-
-    def _positions(self, columns: Any) -> np.ndarray:
-        found = []
-        for column in columns:
-            if self.names and column in self.names:
-                found.append(self.names.index(column))
-            elif (
-                isinstance(column, int | np.integer) and -self.n_columns <= column < self.n_columns
-            ):
-                found.append(int(column) % self.n_columns)
-            else:
-                known = list(self.names or range(self.n_columns))
-                raise ValueError(f"there is no column {column!r}; the columns are {known}")
-        if not found or len(set(found)) < len(found):
-            raise ValueError(f"name at least one column, and each only once; got {list(columns)}")
-        return np.array(found)
 
     def _read(self, data: Any, lengths: Any = None) -> Dataset:
         def names_of(first: Any) -> Names:

@@ -12,7 +12,7 @@ from matplotlib.axis import Axis
 from jaxem.analysis.stepping import Step
 from jaxem.core.convert import Names, check_unambiguous
 from jaxem.core.data import Dataset
-from jaxem.core.names import categories_of
+from jaxem.core.names import categories_of, find_columns
 from jaxem.core.outline import inspected, opened
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.low_rank import LowRankGaussian
@@ -185,19 +185,7 @@ def column_names(data: Dataset, names: Sequence[str] | None) -> tuple[str, ...]:
 
 def positions(columns: Sequence[Column] | Column | None, names: Sequence[str]) -> list[int]:
     """Where the chosen columns are; by default, all of them."""
-    if columns is None:
-        return list(range(len(names)))
-    found = []
-    for column in [columns] if isinstance(columns, str | int | np.integer) else columns:
-        if column in names:
-            found.append(names.index(column))
-        elif isinstance(column, int | np.integer) and -len(names) <= column < len(names):
-            found.append(int(column) % len(names))
-        else:
-            raise ValueError(f"there is no column {column!r}; the columns are {list(names)}")
-    if not found or len(set(found)) < len(found):
-        raise ValueError(f"name at least one column, and each only once; got {columns!r}")
-    return found
+    return list(range(len(names))) if columns is None else find_columns(columns, names, len(names))
 
 
 def log_density(fit: Density, points: np.ndarray) -> np.ndarray:
