@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from scale_cases import CASES, LENGTHS, STATES, X, assert_same, fitted, in_batches
 
 import jaxem
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.engine import iteration, loop, shards
 
 

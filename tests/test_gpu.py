@@ -36,7 +36,7 @@ def gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
         patch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
-        for module in ("jaxem.core.data", "jaxem.fitting.job"):
+        for module in ("jaxem.core.data", "jaxem.core.reading", "jaxem.fitting.job"):
             patch.setattr(f"{module}.is_on_device", lambda x: isinstance(x, jax.Array))
         jax.clear_caches()
         yield

@@ -5,7 +5,7 @@ import pytest
 
 import jaxem
 from jaxem import Histogram
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.testing import check_model
 
 RNG = np.random.default_rng(0)

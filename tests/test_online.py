@@ -12,7 +12,7 @@ from scipy.special import softmax
 import jaxem
 from jaxem import Online
 from jaxem.constraints import positive, real
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.engine.online import FORGOTTEN
 from jaxem.fitting import batches
 

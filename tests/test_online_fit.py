@@ -8,7 +8,7 @@ from test_online import CENTRES, START, draw
 
 import jaxem
 from jaxem.core import outline, source
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.fitting import batches
 
 N = 2**16

@@ -12,7 +12,7 @@ import zarr
 from scale_cases import CASES, LENGTHS, STATES, N, X, assert_same, fitted, in_batches
 
 import jaxem
-from jaxem.core import data, outline, source
+from jaxem.core import data, outline, reading, source
 from jaxem.engine import driver
 from jaxem.fitting import job
 
@@ -140,7 +140,7 @@ def test_bad_batches_are_named():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gmm", "hmm"])
 def test_rows_on_a_device_are_laid_out_there(name, monkeypatch):
-    for module in (data, job):
+    for module in (data, reading, job):
         monkeypatch.setattr(module, "is_on_device", lambda x: isinstance(x, jax.Array))
     with jax.enable_x64():
         rows = jax.device_put(X)

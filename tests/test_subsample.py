@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.fitting import subsample
 
 

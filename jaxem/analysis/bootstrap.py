@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxem.analysis.resampling import unit_counts
 from jaxem.core.arguments import whole_number
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel
+from jaxem.core.reading import read
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.threads import own_the_cores, parallel_map
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER, prepare

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxem.core.batch import Batch, as_batch
 from jaxem.core.convert import aligned
-from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.posteriors import Categorical, Posterior
 from jaxem.core.precision import cast_floats, keeps_precision, wide
+from jaxem.core.reading import read
 from jaxem.core.sequences import join
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.loop import check_model_type

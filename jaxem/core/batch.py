@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.module import Module
 from jaxem.core.precision import wide
+from jaxem.core.reading import read
 from jaxem.core.sequences import first_rows, read_lengths
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxem.core.convert import Names
-from jaxem.core.data import Dataset, Outline, assemble, check_cells, summary_rows
+from jaxem.core.data import Dataset, Outline, summary_rows
+from jaxem.core.reading import assemble, check_cells
 from jaxem.core.sequences import join
 from jaxem.core.source import Source, is_lazy
 

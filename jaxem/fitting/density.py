@@ -11,11 +11,12 @@ import numpy as np
 from jaxem.core.arguments import whole_number
 from jaxem.core.batch import Batch
 from jaxem.core.convert import Names, check_unambiguous
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.core.names import find_columns, pick
 from jaxem.core.outline import inspected, opened
 from jaxem.core.precision import allow_float64
+from jaxem.core.reading import read
 from jaxem.core.sequences import join
 from jaxem.engine.reduction import Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores

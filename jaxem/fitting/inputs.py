@@ -8,11 +8,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxem.core.convert import column_name, names_for, to_matrix
-from jaxem.core.data import LARGEST_VALUE, Dataset, read_labels
+from jaxem.core.data import Dataset
 from jaxem.core.frames import is_frame, is_series
 from jaxem.core.model import LatentVariableModel, Start
 from jaxem.core.outline import inspected, opened, outlined, remember_samples
 from jaxem.core.precision import wide
+from jaxem.core.reading import LARGEST_VALUE, read_labels
 from jaxem.engine import hosts
 from jaxem.engine.loop import check_model_type
 from jaxem.fitting.density import SAFE_IN_FLOAT32, Density

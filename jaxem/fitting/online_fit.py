@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxem.core.arguments import number, whole_number
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel
+from jaxem.core.reading import read
 from jaxem.engine.driver import origin_for
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.online import DEFAULT_DECAY, Stepwise, check_stepwise

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxem.core.arguments import one_of
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
+from jaxem.core.reading import read
 from jaxem.hierarchy.tree import Tree
 
 Points = Float[np.ndarray, "row column"]

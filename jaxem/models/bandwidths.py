@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from jaxem.core.arguments import one_of
 from jaxem.core.convert import column_name
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
+from jaxem.core.reading import read
 from jaxem.models.kde_grid import bin_linearly
 from jaxem.models.kde_rows import effective_size
 

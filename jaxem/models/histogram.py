@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxem.core.arguments import one_of, whole_number
 from jaxem.core.batch import Batch
 from jaxem.core.constraints import held, simplex
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.names import categories_of, column_name
 from jaxem.core.posteriors import PointMass
+from jaxem.core.reading import read
 from jaxem.models.bandwidths import Column
 from jaxem.models.histogram_bins import WIDTHS
 from jaxem.models.kde_bounds import ranges_for, read_ranges

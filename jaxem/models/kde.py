@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxem.core.arguments import number, one_of, whole_number
 from jaxem.core.batch import Batch
 from jaxem.core.constraints import check, held, positive, positive_definite
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.linalg import diagonal, factorise
 from jaxem.core.model import LatentVariableModel, Params, Start, conform
 from jaxem.core.posteriors import Categorical
+from jaxem.core.reading import read
 from jaxem.core.summary import Summary
 from jaxem.families import covariance as covariances
 from jaxem.families.gaussian import DEFAULT_FLOOR

@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.model import Params
+from jaxem.core.reading import read
 
 
 def place_kernels(data: Dataset, learning: bool) -> Params:

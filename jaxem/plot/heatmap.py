@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
+from jaxem.core.reading import read
 from jaxem.plot import style
 from jaxem.plot.scene import Column, column_names, positions
 

@@ -13,9 +13,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxem.core.arguments import whole_number
 from jaxem.core.convert import to_matrix
-from jaxem.core.data import Dataset, assemble
+from jaxem.core.data import Dataset
 from jaxem.core.frames import is_frame
 from jaxem.core.model import LatentVariableModel
+from jaxem.core.reading import assemble
 from jaxem.engine.verdict import Status
 from jaxem.fitting import errors
 from jaxem.fitting.density import Density

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxem.core.arguments import number, one_of
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.prior import Prior
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 
 from jaxem.core.arguments import number, one_of, whole_number
-from jaxem.core.data import read
+from jaxem.core.reading import read
 from jaxem.fitting.density import Density
 from jaxem.fitting.inputs import DEFAULT_MAX_ITER
 from jaxem.fitting.result import Fit

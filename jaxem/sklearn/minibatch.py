@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxem.core.arguments import number, whole_number
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
+from jaxem.core.reading import read
 from jaxem.fitting import batches, subsample
 from jaxem.fitting.online import Online
 from jaxem.fitting.result import Fit

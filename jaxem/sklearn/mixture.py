@@ -9,8 +9,8 @@ from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
 from jaxem.core.arguments import number, one_of, whole_number
-from jaxem.core.data import read
 from jaxem.core.model import Params
+from jaxem.core.reading import read
 from jaxem.engine.loop import DEFAULT_TOL
 from jaxem.families.covariance import ALIASES
 from jaxem.fitting.density import Density

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxem.core import archive
-from jaxem.core.data import read
 from jaxem.core.model import LatentVariableModel
 from jaxem.core.names import listed, named
+from jaxem.core.reading import read
 from jaxem.engine.loop import check_model_type
 from jaxem.engine.verdict import Status
 from jaxem.fitting import saving

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxem.core.batch import Batch, whole_batch
-from jaxem.core.data import Dataset, read
+from jaxem.core.data import Dataset
 from jaxem.core.family import Family
 from jaxem.core.model import LatentVariableModel, Params, random_key
+from jaxem.core.reading import read
 from jaxem.engine.reduction import jit, merge
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, MonotonicityError
