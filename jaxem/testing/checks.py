@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from jaxem.core.model import LatentVariableModel, Params, random_key
 from jaxem.core.reading import read
 from jaxem.engine.reduction import jit, merge
 from jaxem.engine.threads import own_the_cores
-from jaxem.fitting.errors import ConvergenceWarning, DegenerateFitWarning, MonotonicityError
+from jaxem.fitting.errors import MonotonicityError
 from jaxem.fitting.fit import fit
 from jaxem.fitting.inputs import prepare
 from jaxem.fitting.result import Fit
@@ -97,17 +96,16 @@ def _failures(model: LatentVariableModel, data: Dataset, seed: int) -> Iterator[
 
     def fitted(max_iter: int) -> Fit:
         options: Any = {"n_init": 1, "seed": seed, "tol": 1e-13, "progress": False}
-        options["dtype"] = np.float64
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.simplefilter("ignore", DegenerateFitWarning)
-            return fit(placed, data.x, lengths=data.lengths, max_iter=max_iter, **options)
+        options |= {"dtype": np.float64, "warn": False}
+        return fit(placed, data.x, lengths=data.lengths, max_iter=max_iter, **options)
 
     start, batch, fall = fitted(0), whole_batch(data), None
     try:
         end = fitted(2000)
     except MonotonicityError as error:
         end, fall = error.fit, error
+    if jax.tree.map(np.shape, start.params) != jax.tree.map(np.shape, end.params):
+        start = end  # The model chose its own size, so the two cannot be compared.
     found = {
         "traces": _traces(model, data, start.params, batch),
         "bound": _bound(start.model, start.params, end.params, batch),
