@@ -56,6 +56,7 @@ def test_the_elbo_is_the_exact_evidence_once_the_labels_are_certain(kind, proces
     assert np.linalg.eigvalsh(matrices(soft.params)).min() > 1.2 - 1e-9
 
 
+@pytest.mark.slow
 def test_components_may_outnumber_the_distinct_rows():
     x = np.tile([1.0, 2.0], (272, 1))
     fit = jaxem.fit(jaxem.BayesianGMM(2, process=True), x)

@@ -39,7 +39,7 @@ def assert_same(a, b, names, rows=None, methods="", **tolerances):
     "kind, precisions",
     [
         ("full", [np.eye(2), [[2, 1], [1, 2]]]),
-        ("spherical", [1.0, 2.0]),
+        pytest.param("spherical", [1.0, 2.0], marks=slow),
         pytest.param("tied", [[2, 1], [1, 2]], marks=slow),
         pytest.param("diag", [[1, 2], [3, 1]], marks=slow),
     ],

@@ -69,6 +69,7 @@ def test_sparse_input_is_refused():
         ours.KMeans(2).fit(sparse.csr_array(X))
 
 
+@slow
 def test_the_error_without_scikit_learn_names_the_extra():
     script = "import sys; sys.modules['sklearn'] = None; import jaxem.sklearn"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -89,6 +90,7 @@ def test_a_pipeline_passes_names_and_weights_on():
     assert_allclose(out, expected)
 
 
+@slow
 def test_summaries_and_errors_name_a_frames_columns():
     frame, estimator = pd.DataFrame(X, columns=["a", "b"]), ours.MiniBatchKMeans(2, init=MEANS)
     assert "centre[b]" in repr(estimator.fit(frame, sample_weight=COUNTS).partial_fit(frame).fit_)
