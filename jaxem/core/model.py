@@ -193,6 +193,10 @@ class LatentVariableModel(Module):
         """The rows that EM runs on: all, unless the model can afford only a weighted sample."""
         return data
 
+    def search_rows(self, n_columns: int) -> int:
+        """How many rows each component needs in a sample on which starts compete."""
+        return 16 * n_columns
+
     def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
         """The most promising start."""
         return self.starts(data, rng, 1)[0]

@@ -71,7 +71,7 @@ class Job:
         self.wide = self.model.widened(peers) if len(peers) > 1 else None
         self.sample_size = None
         if model.searches_on_sample:
-            self.sample_size = subsample.sample_size((self.wide or model).n_components, self.data)
+            self.sample_size = subsample.sample_size(self.wide or model, self.data)
 
     def from_start(self, start: Start, anneal: Sequence[float] = ()) -> Fit:
         """Follow one start to the end."""

@@ -6,11 +6,13 @@ import numpy as np
 
 from jaxem.core import sequences
 from jaxem.core.data import Dataset
+from jaxem.core.model import LatentVariableModel
 
 
-def sample_size(n_components: int, data: Dataset) -> int | None:
+def sample_size(model: LatentVariableModel, data: Dataset) -> int | None:
     """How many rows to search on; None if the data is small enough to search whole."""
-    size = max(int(np.clip(n_components * 16 * data.n_columns, 4096, 32768)), 32 * n_components)
+    k = model.n_components
+    size = max(int(np.clip(k * model.search_rows(data.n_columns), 4096, 32768)), 32 * k)
     return size if len(data) > 2 * size else None
 
 
