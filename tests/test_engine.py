@@ -1,6 +1,7 @@
 """The loops, the reduction, the bound, and a model written from scratch."""
 
 import _thread
+import signal
 import subprocess
 import sys
 import threading
@@ -212,7 +213,10 @@ class Restless(Contaminated):
         return super().m_step(params, stats) | {"clock": params["clock"] + 1}
 
 
-def test_long_work_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys):
+def test_long_work_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys, request):
+    # A job that a shell started in the background ignores the signal, and would never stop.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(monitor, "DELAY", 0.0)
     count, calls = monitor.Monitor.count, []
 
