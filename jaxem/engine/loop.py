@@ -17,6 +17,7 @@ from jaxem.core.precision import cast_floats, keeps_precision, wide
 from jaxem.core.sequences import join
 from jaxem.core.summary import summarise_traced
 from jaxem.engine.blocks import Blocks, block_size, pack_traced
+from jaxem.engine.groups import in_groups
 from jaxem.engine.implicit import possible_rows, respond
 from jaxem.engine.iteration import State, begin, step
 from jaxem.engine.reduction import TracedPasses
@@ -162,7 +163,9 @@ def _run(
         blocks = _lay_out(model, params, batch, origin)
         state = begin(model, params)
         state = state._replace(packed=jnp.asarray(state.packed) + 0)
-        state, history = iterate(max_iter + 1, model, state, settings, blocks, np.inf)
+        loop = functools.partial(iterate, max_iter + 1, n_steps=np.inf)
+        size = model.width(params, len(origin)) * len(batch.centred)
+        state, history = in_groups(loop, size, model, state, settings, blocks)
         end = state.scalars
         params = model.conclude(state.params, end.level.log_evidence / end.level.weight)
         n_iter, status = jnp.maximum(end.n_iter, 0).astype(jnp.int32), end.status.astype(jnp.int32)

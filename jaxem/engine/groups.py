@@ -1,0 +1,43 @@
+"""Many fits under `vmap`, taken a few at a time.
+
+`vmap` makes every fit take as many steps as the slowest, on arrays that outgrow the cache. On a
+CPU, small groups in turn waste less of both.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+_NUMBERS_IN_GROUP = 2**16
+
+
+def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
+    """`function(*args)`, which holds `size` numbers at a time, and which `vmap` takes in groups."""
+    if jax.default_backend() != "cpu":
+        return function(*args)
+    # Traced now, since a later `vmap` may be outside the caller's precision settings.
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+
+    def one(consts: list[Any], *leaves: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves)
+
+    grouped = custom_vmap(one)
+
+    @grouped.def_vmap
+    def many(n: int, is_mapped: Any, *inputs: Any) -> tuple[list[Any], list[bool]]:
+        leaves, structure = jax.tree.flatten(inputs)
+        mapped = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(is_mapped)) if flag}
+
+        def of_own(own: dict[int, Any]) -> list[Any]:
+            return one(*structure.unflatten([own.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+        # A remainder would be compiled apart. Alone, a fit also skips the branches not taken.
+        sizes = range(2, min(n, _NUMBERS_IN_GROUP // size) + 1)
+        group = max((k for k in sizes if n % k == 0), default=None)
+        results = lax.map(of_own, mapped, batch_size=group)
+        return results, [True] * len(results)
+
+    return jax.tree.structure(shapes).unflatten(grouped(closed.consts, *jax.tree.leaves(args)))
