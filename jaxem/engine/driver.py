@@ -95,7 +95,7 @@ class Driver:
         self.model, self.data, self.monitor, self.mesh = model, data, monitor, mesh
         self.width = model.width(example.params, data.n_columns)
         self.cost = pass_cost(self.width, data)
-        self.origin = origin_for(model, whole)
+        self.whole, self.origin = whole, origin_for(model, whole)
         self.layout = layout_for(self.width, data)
         is_small = self.cost < _WORTH_THREADS or jax.default_backend() != "cpu"
         self.in_one_program = is_small and mesh is None and not data.is_streamed
@@ -145,9 +145,12 @@ class Driver:
         return compiled(reduce_all, term, brief=True)((self.model, *args), self.source)
 
     def rows(self, term: Term, params: Params) -> Any:
-        """`term(model, params, batch)` for every row."""
+        """`term(model, params, batch)` for every row, whatever its weight."""
         params = params if self.mesh is None else jax.device_get(params)
-        return map_rows(term, (self.model, params), self.data, self.origin, self.width)
+        data, like = self.data, None
+        if data.lengths is None:
+            data, like = dataclasses.replace(data, weights=None), max(data, self.whole, key=len)
+        return map_rows(term, (self.model, params), data, self.origin, self.width, like)
 
     def level(self, params: Params, settings: Settings) -> Level:
         """The objective at `params`."""

@@ -1,5 +1,6 @@
 """The one reduction: a sum over blocks of rows. It alone shares them among threads and devices."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -16,7 +17,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Largest
 from jaxem.core.precision import wide
 from jaxem.engine import hosts
-from jaxem.engine.blocks import Blocks, Layout, layout_for, pack, to_device
+from jaxem.engine.blocks import Bare, Blocks, Layout, bare, layout_for, pack, to_device
 from jaxem.engine.hoist import hoist
 from jaxem.engine.shards import Shards
 from jaxem.engine.threads import n_workers, parallel_map, stream_map
@@ -24,11 +25,16 @@ from jaxem.engine.threads import n_workers, parallel_map, stream_map
 Term = Callable[..., Any]
 """A function of some arguments and, last, a batch."""
 
+_MOST_NUMBERS_IF_TINY = 2**15
 
-def jit(function: Callable[..., Any], *static: Any, brief: bool = False) -> Callable[..., Any]:
+
+def jit(
+    function: Callable[..., Any], *static: Any, brief: bool = False, tiny: bool = False
+) -> Callable[..., Any]:
     """`function` under `jit`, with its first arguments fixed and its products in full precision.
 
-    A `brief` program does so little work that compiling it is most of its cost.
+    A `brief` program does so little work that compiling it is most of its cost. A `tiny` one
+    does less still, and its machine code is not optimised at all.
     """
 
     def traced(*args: Any) -> Any:
@@ -38,6 +44,8 @@ def jit(function: Callable[..., Any], *static: Any, brief: bool = False) -> Call
     traced.__name__ = function.__name__
     # Each core already has its own rows; XLA splitting a block again only makes cores wait.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    if tiny and jax.default_backend() == "cpu":
+        options["xla_backend_optimization_level"] = 0  # A third of the time again.
     if brief and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # Compiles in half the time.
     return jax.jit(traced, compiler_options=options)
@@ -184,7 +192,7 @@ class HostPasses:
                 blocks = pack(rows, self.origin, self.layout, self.capacity)
                 return jax.device_get(reduce(args, blocks, 0, self.layout.n_blocks(rows)))
 
-        add = compiled(merge, brief=True)
+        add = functools.partial(self.call, merge)
         if self._kept is not None:
             parts = (part for pieces in self.rounds for part in parallel_map(of_kept, pieces))
             return functools.reduce(add, parts)
@@ -201,7 +209,8 @@ class HostPasses:
         return functools.reduce(add, parts)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        return compiled(function, brief=True)(*args)
+        size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(args))
+        return compiled(function, brief=True, tiny=size <= _MOST_NUMBERS_IF_TINY)(*args)
 
     def loop(self, is_done: Callable[[Any], Any], step: Callable[[Any], Any], value: Any) -> Any:
         while not np.asarray(is_done(value)):
@@ -209,17 +218,43 @@ class HostPasses:
         return value
 
 
-def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, width: int) -> Any:
-    """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays."""
-    layout = layout_for(width, data)
-    n_blocks = layout.n_blocks(data)
-    capacity = 1 if n_blocks == 1 else 8 if n_blocks <= 16 else 32
-    args = jax.tree.map(to_device, args) if n_blocks > capacity else args
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """Arguments flattened once, which `jit` then takes without calling back into Python."""
+
+    leaves: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+
+def map_rows(
+    term: Term,
+    args: tuple[Any, ...] | Flat,
+    data: Dataset,
+    origin: Any,
+    width: int,
+    like: Dataset | None = None,
+) -> Any:
+    """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays.
+
+    A sample is laid out `like` the data that it came from, so that one program serves both.
+    """
+    like = data if like is None else like
+    layout = layout_for(width, like)
+    n_blocks, most = layout.n_blocks(data), layout.n_blocks(like)
+    capacity = 1 if most == 1 else 8 if most <= 16 else 32
+    flat = args if isinstance(args, Flat) else Flat(*jax.tree.flatten(args))
+    flat = jax.tree.map(to_device, flat) if n_blocks > capacity else flat
+    program = compiled(_map_blocks, term, brief=capacity == 1)
 
     def of_rows(rows: Dataset) -> Any:
-        out = compiled(_map_blocks, term)(args, pack(rows, origin, layout, capacity))
+        if capacity > 1 and rows.index is None:  # A piece and a sample both have one.
+            rows = dataclasses.replace(rows, index=rows.row_numbers)
+        few = bare(rows, origin, layout) if capacity == 1 else None
+        blocks = few or pack(rows, origin, layout, capacity)
+        out, structure = jax.tree.flatten(program(flat, blocks))
         places = layout.places(rows)
-        return jax.tree.map(lambda a: np.asarray(a).reshape(-1, *a.shape[2:])[places], out)
+        return structure.unflatten([np.asarray(a)[places] for a in out])
 
     if n_blocks <= capacity:
         return jax.tree.map(np.array, of_rows(data.loaded() if data.is_streamed else data))
@@ -233,7 +268,11 @@ def map_rows(term: Term, args: tuple[Any, ...], data: Dataset, origin: Any, widt
     return results
 
 
-def _map_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:
+def _map_blocks(term: Term, flat: Flat, source: Blocks | Bare) -> Any:
+    blocks = source.packed() if isinstance(source, Bare) else source
+    args = flat.structure.unflatten(flat.leaves)
+    if len(blocks.x) == 1:
+        return term(*args, blocks.batch(_index(0)))
     one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(0))
 
     def store(i: Any, out: Any) -> Any:
@@ -241,7 +280,8 @@ def _map_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks) -> Any:
         return jax.tree.map(put, out, one(_index(i)))
 
     out = jax.tree.map(lambda s: jnp.zeros((len(blocks.x), *s.shape), s.dtype), shapes)
-    return lax.fori_loop(0, blocks.n_used, store, out)
+    out = lax.fori_loop(0, blocks.n_used, store, out)
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2), out)
 
 
 def _index(i: Any) -> Any:

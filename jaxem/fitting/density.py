@@ -18,12 +18,14 @@ from jaxem.core.outline import inspected, opened
 from jaxem.core.precision import allow_float64
 from jaxem.core.reading import read
 from jaxem.core.sequences import join
-from jaxem.engine.reduction import Term, compiled, map_rows
+from jaxem.engine.reduction import Flat, Term, compiled, map_rows
 from jaxem.engine.threads import own_the_cores
 from jaxem.fitting.portable import Portable
 
 SAFE_IN_FLOAT32 = 1e14
 """A size, or a ratio of sizes, whose square float32 can still hold with room to spare."""
+
+_MOST_BYTES_PLACED = 2**16
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -163,7 +165,27 @@ class Density(Portable):
 
     def _rows(self, term: Term, rows: Dataset) -> Any:
         with own_the_cores(is_brief=len(rows) * self._width < 2**16):
-            return map_rows(term, (self.model, self.params), rows, self.origin, self._width)
+            return map_rows(term, self._arguments(), rows, self.origin, self._width)
+
+    def _arguments(self) -> tuple[LatentVariableModel, Params] | Flat:
+        """The model and θ. Placing them is much of a call on a few rows, so a small θ stays placed.
+
+        Its bytes show whether the user has since written to it.
+        """
+        if not self._is_small:
+            return self.model, self.params
+        content = [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params)]
+        kept = vars(self).get("_placed")
+        if kept is None or kept[0] != content:
+            with jax.ensure_compile_time_eval():
+                placed = jax.device_put(Flat(*jax.tree.flatten((self.model, self.params))))
+            kept = vars(self)["_placed"] = content, placed
+        return kept[1]
+
+    @functools.cached_property
+    def _is_small(self) -> bool:
+        leaves = jax.tree.leaves((self.model, self.params))
+        return sum(getattr(leaf, "nbytes", 0) for leaf in leaves) <= _MOST_BYTES_PLACED
 
     @functools.cached_property
     def _width(self) -> int:
