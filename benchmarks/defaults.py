@@ -2,11 +2,17 @@
 
 import functools
 
+import jax
+import numpy as np
+
 import jaxem
-from benchmarks.timing import blobs, installed, ms, race, show
+from benchmarks.timing import blobs, installed, ms, race, seconds, show
 
 GMM_SHAPES = [(300, 2, 3), (100_000, 5, 6), (1_000_000, 8, 10)]
 KMEANS_SHAPES = [(2_000, 10, 8), (200_000, 24, 64), (1_000_000, 3, 10)]
+
+# Log-likelihoods per row that are this close count as the same: ten units of float32's rounding.
+LEVEL = 1e-5
 
 
 def fit(model, x):
@@ -30,6 +36,33 @@ def defaults(gpu):
                     1 if kind == "GMM" else n
                 )
             show(rows)
+
+
+def same_likelihood(gpu, shapes=GMM_SHAPES[1:]):
+    """scikit-learn's default stops short, so give it the iterations to come level."""
+    for n, d, k in shapes:
+        print(f"A first default GMM fit, {n:,} x {d}, K = {k}, and the same likelihood (ms)")
+        x = blobs(n, d, k, separation=2)
+        jax.clear_caches()
+        elapsed, ours = seconds(fit, jaxem.GMM(k), x)
+        rows = {"jaxem": {"cold": ms(elapsed), "objective": ours.objective / n}}
+        for name, climb in installed({"sklearn": sklearn_climb}).items():
+            elapsed, objective = climb(k, x, ours.objective / n - LEVEL)
+            rows[name] = {"time": ms(elapsed), "objective": objective}
+        show(rows)
+
+
+def sklearn_climb(k, x, goal):
+    """The time to the goal, or to where it gives up, and the objective there."""
+    from sklearn.mixture import GaussianMixture
+
+    def run(**options):
+        return seconds(GaussianMixture(k, random_state=0, **options).fit, x)
+
+    elapsed, trial = run(tol=LEVEL / 10)
+    if len(level := np.flatnonzero(np.array(trial.lower_bounds_) >= goal)):
+        elapsed, trial = run(tol=0, max_iter=max(int(level[0]), 1))
+    return elapsed, trial.score(x)
 
 
 def final_fit_seconds(ours, x):
