@@ -29,9 +29,12 @@ def main():
         estimators,
         families,
         gpu,
+        growth,
         iterations,
+        latency,
         memory,
         online,
+        paths,
         reduction,
         scale,
         sequences,
@@ -39,10 +42,12 @@ def main():
     )
 
     on_cpu = [
-        *(iterations.gmm, iterations.kmeans, sequences.hmm, density.kde, density.kde_grid),
-        *(reduction.pca, reduction.factors, reduction.ward, defaults.defaults, memory.memory),
-        *(families.families, sweep.sweep, sweep.wine, online.online, scale.streaming),
-        estimators.estimators,
+        *(iterations.gmm, iterations.diagonal, iterations.kmeans, sequences.hmm),
+        *(density.kde, density.kde_grid, reduction.pca, reduction.factors, reduction.ward),
+        *(defaults.defaults, defaults.same_likelihood, sweep.sweep, sweep.wine),
+        *(latency.first_fit, latency.many_fits, latency.one_row, paths.paths),
+        *(families.families, estimators.estimators, online.online),
+        *(memory.memory, growth.growth, scale.streaming),
     ]
     on_gpu = [gpu.gpu_gmm, gpu.gpu_kmeans, density.kde]
     suites = {suite.__name__: suite for suite in on_cpu + on_gpu}

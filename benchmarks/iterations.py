@@ -12,13 +12,21 @@ SHORT = 2
 
 # Rows, columns, components, and the further iterations of the long fit.
 GMM_SHAPES = [(2**20, 2, 8, 10), (2**18, 16, 16, 6), (2**16, 64, 32, 4)]
+DIAGONAL_SHAPES = [(2**20, 2, 8, 10), (2**18, 16, 16, 10), (2**16, 128, 64, 8)]
 KMEANS_SHAPES = [(2**20, 2, 8, 80), (2**18, 16, 64, 40), (2**17, 128, 256, 15)]
 GPU_GMM_SHAPES = [(2**24, 2, 8, 20), (2**22, 16, 16, 20), (2**20, 64, 32, 20)]
 GPU_KMEANS_SHAPES = [(2**24, 2, 8, 20), (2**22, 16, 64, 20), (2**20, 128, 1024, 20)]
 
 
-def identities(x, k):
+def identities(x, k, covariance="full"):
+    if covariance == "diag":
+        return np.ones((k, x.shape[1]), x.dtype)
     return np.tile(np.eye(x.shape[1], dtype=x.dtype), (k, 1, 1))
+
+
+def gaussian_start(x, k, covariance):
+    name = "variance" if covariance == "diag" else "covariance"
+    return {"mean": x[:k], name: identities(x, k, covariance)}
 
 
 def jaxem_fit(model, x, init, n):
@@ -30,27 +38,28 @@ def jaxem_fit(model, x, init, n):
 # Each contender fits for n iterations, and returns a function that gives its objective per row.
 
 
-def jaxem_gmm(x, k, n):
-    fit = jaxem_fit(jaxem.GMM(k), x, {"mean": x[:k], "covariance": identities(x, k)}, n)
+def jaxem_gmm(x, k, n, covariance="full"):
+    fit = jaxem_fit(jaxem.GMM(k, covariance), x, gaussian_start(x, k, covariance), n)
     return lambda: fit.log_likelihood / len(x)
 
 
-def sklearn_gmm(x, k, n):
+def sklearn_gmm(x, k, n, covariance="full"):
     from sklearn.mixture import GaussianMixture
 
-    start = {"weights_init": np.full(k, 1 / k), "precisions_init": identities(x, k)}
+    start = {"weights_init": np.full(k, 1 / k), "precisions_init": identities(x, k, covariance)}
+    start |= {"covariance_type": covariance}
     model = GaussianMixture(
         k, means_init=x[:k], init_params="random_from_data", tol=0, max_iter=n, **start
     )
     return functools.partial(model.fit(x).score, x)
 
 
-def pomegranate_gmm(x, k, n, device="cpu"):
+def pomegranate_gmm(x, k, n, device="cpu", covariance="full"):
     import torch
     from pomegranate.distributions import Normal
     from pomegranate.gmm import GeneralMixtureModel
 
-    parts = [Normal(x[i].copy(), c) for i, c in enumerate(identities(x, k))]
+    parts = [Normal(x[i].copy(), c, covariance) for i, c in enumerate(identities(x, k, covariance))]
     rows = torch.from_numpy(x).to(device)
     model = GeneralMixtureModel(parts, max_iter=n, tol=0).to(device)
     for _ in range(n):  # Its `fit` is this loop, but stops when float32 noise hides the gain.
@@ -116,6 +125,12 @@ def compare(title, contenders, shapes, repeats):
 def gmm(gpu):
     contenders = {"jaxem": jaxem_gmm, "sklearn": sklearn_gmm, "gmmx": gmmx_gmm}
     compare("Full GMM", contenders | {"pomegranate": pomegranate_gmm}, GMM_SHAPES, repeats=2)
+
+
+def diagonal(gpu, shapes=DIAGONAL_SHAPES):
+    fits = {"jaxem": jaxem_gmm, "sklearn": sklearn_gmm, "pomegranate": pomegranate_gmm}
+    contenders = {name: functools.partial(fit, covariance="diag") for name, fit in fits.items()}
+    compare("Diagonal GMM", contenders, shapes, repeats=2)
 
 
 def kmeans(gpu):
