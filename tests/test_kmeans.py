@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn import cluster
 
 import jaxem
+from jaxem.models.agglomeration import agglomerate
 
 
 def test_it_follows_lloyd_on_the_wine_data(load):
@@ -83,3 +84,20 @@ def test_it_scores_as_a_mixture_with_the_pooled_variance():
     assert fit.log_prob(x).sum() == pytest.approx(fit.log_likelihood)
     assert fit.sample(5000, seed=0).var(axis=0).sum() == pytest.approx(x.var(axis=0).sum(), 0.05)
     assert set(fit.posterior(x).ravel()) == {0, 1}
+
+
+def test_a_default_fit_finds_each_of_many_clusters():
+    rng = np.random.default_rng(0)
+    centres, labels = 3 * rng.normal(size=(60, 12)), rng.integers(60, size=12_000)
+    x = (centres[labels] + rng.normal(size=(12_000, 12))).astype(np.float32)
+    planted = sum(((x[labels == k] - x[labels == k].mean(axis=0)) ** 2).sum() for k in range(60))
+    assert jaxem.fit(jaxem.KMeans(60), x).inertia <= planted * (1 + 1e-5)
+
+
+def test_merging_seeds_is_wards_method():
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    x = np.random.default_rng(0).normal(size=(200, 5))
+    ours = agglomerate(x, np.ones(200), np.arange(200), 17, gaussian=False)
+    theirs = fcluster(linkage(x, "ward"), 17, "maxclust")
+    np.testing.assert_array_equal(ours[:, None] == ours, theirs[:, None] == theirs)

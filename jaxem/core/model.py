@@ -106,6 +106,7 @@ class LatentVariableModel(Module):
         scored_apart: Whether the objective is not the log-likelihood, which `scores` then gives.
         starts_from_all_rows: Whether a start needs every row in memory, and not just a sample.
         searches_on_sample: Whether θ fitted to some of the rows is a start for all of them.
+        starts_on_sample: How many starts a default search on a sample takes, if not by budget.
     """
 
     n_components: Any = None
@@ -119,6 +120,7 @@ class LatentVariableModel(Module):
     scored_apart: Any = False
     starts_from_all_rows: Any = False
     searches_on_sample: Any = False
+    starts_on_sample: Any = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -32,7 +32,7 @@ def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
         mapped = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(is_mapped)) if flag}
 
         def of_own(own: dict[int, Any]) -> list[Any]:
-            return one(*structure.unflatten([own.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            return one(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values()))
 
         # A remainder would be compiled apart. Alone, a fit also skips the branches not taken.
         sizes = range(2, min(n, _NUMBERS_IN_GROUP // size) + 1)
@@ -40,4 +40,5 @@ def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
         results = lax.map(of_own, mapped, batch_size=group)
         return results, [True] * len(results)
 
-    return jax.tree.structure(shapes).unflatten(grouped(closed.consts, *jax.tree.leaves(args)))
+    results = grouped(closed.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

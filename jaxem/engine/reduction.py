@@ -254,7 +254,7 @@ def map_rows(
         blocks = few or pack(rows, origin, layout, capacity)
         out, structure = jax.tree.flatten(program(flat, blocks))
         places = layout.places(rows)
-        return structure.unflatten([np.asarray(a)[places] for a in out])
+        return jax.tree.unflatten(structure, [np.asarray(a)[places] for a in out])
 
     if n_blocks <= capacity:
         return jax.tree.map(np.array, of_rows(data.loaded() if data.is_streamed else data))

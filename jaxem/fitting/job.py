@@ -243,6 +243,8 @@ class Job:
     def _affordable(self, contest: Contest, effort: float) -> int:
         if self.model.n_components == 1:
             return 1
+        if self.sample_size is not None and self.model.starts_on_sample:
+            return int(self.model.starts_on_sample)
         budget = _SMALL_BUDGET * effort
         if self.sample_size is not None:
             full = _LARGE_BUDGET * pass_cost(contest.driver.width, self.learning)

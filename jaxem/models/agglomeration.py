@@ -37,16 +37,20 @@ def agglomerate(
     def losses(i: int) -> np.ndarray:
         gap, harmonic = mean - mean[i], size * size[i] / (size + size[i])
         if not gaussian:
-            return harmonic * (gap**2).sum(axis=1)
+            return harmonic * np.einsum("gc,gc->g", gap, gap)
         joined = scatter + scatter[i] + harmonic[:, None, None] * gap[:, :, None] * gap[:, None]
         return deviance(size + size[i], joined) - alone - alone[i]
 
     alone = deviance(size, scatter) if gaussian else size
     loss = np.stack([losses(i) for i in range(n_groups)])
     np.fill_diagonal(loss, np.inf)
-    owner = np.arange(n_groups)
+    owner, least = np.arange(n_groups), loss.min(axis=1)
     for _ in range(n_groups - k):
-        i, j = np.unravel_index(loss.argmin(), loss.shape)
+        i = least.argmin()
+        j = loss[i].argmin()
+        # Only these groups can lose their cheapest partner, so only their rows are searched again.
+        is_stale = (np.minimum(loss[:, i], loss[:, j]) <= least) & (least < np.inf)
+        is_stale[[i, j]] = True
         gap, total = mean[j] - mean[i], size[i] + size[j]
         if gaussian:
             scatter[i] += scatter[j] + size[i] * size[j] / total * np.outer(gap, gap)
@@ -57,4 +61,6 @@ def agglomerate(
         is_other = (owner == np.arange(n_groups)) & (owner != i)
         loss[i] = loss[:, i] = np.where(is_other, losses(int(i)), np.inf)
         loss[j] = loss[:, j] = np.inf
+        least = np.minimum(least, loss[i])
+        least[is_stale] = loss[is_stale].min(axis=1)
     return np.unique(owner, return_inverse=True)[1][labels].astype(np.int32)

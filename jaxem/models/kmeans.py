@@ -1,6 +1,6 @@
 """k-means: a mixture of equal spherical Gaussians, in the limit of zero temperature."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -20,7 +20,10 @@ from jaxem.core.summary import Summary
 from jaxem.families.gaussian import LOG_2PI
 from jaxem.models import seeding
 from jaxem.models.mixture import Mixture
-from jaxem.models.nearest import all_distances, nearest, uses_product
+from jaxem.models.nearest import all_distances, nearest, uses_product, with_ones
+
+_MANY_CLUSTERS = range(48, 1025)
+"""Above these, the table of distances between three times as many seeds grows too large."""
 
 
 class Centroid(Family):
@@ -60,7 +63,7 @@ class Centroid(Family):
         if n_columns < 4:  # Four numbers are one vector addition.
             rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
         else:
-            rows = jnp.concatenate([x * w[:, None], w[:, None]], axis=1)
+            rows = with_ones(x) * w[:, None]
         total = q.total(rows).astype(wide())
         count, offset = total[:, n_columns], batch.origin - self._centre
         return Moments(count, total[:, :n_columns] + count[:, None] * offset[None])
@@ -184,6 +187,30 @@ class KMeans(Mixture):
 
     def _weights(self, params: Params, counts: Array) -> Array:
         return jnp.full_like(counts, 1 / self.n_components)
+
+    def first_start(self, data: Dataset, rng: np.random.Generator) -> Start:
+        """Among varied seedings, the hierarchical one."""
+        if self._merges:
+            return self.starts(data, rng, 1)[0]
+        return super().first_start(data, rng)
+
+    def starts(self, data: Dataset, rng: np.random.Generator, n: int) -> Sequence[Start]:
+        """With many clusters only merged seeds, as the others nearly always miss some cluster."""
+        model = self.replace(seeding="hierarchical") if self._merges else self
+        return Mixture.starts(model, data, rng, n)
+
+    @property
+    def _merges(self) -> bool:
+        return self.seeding == "varied" and self.n_components in _MANY_CLUSTERS
+
+    @property
+    def starts_on_sample(self) -> int | None:
+        """Merged seeds cost more than the passes that follow them, and differ little in the end."""
+        return 1 if self._merges else None
+
+    def search_rows(self, n_columns: int) -> int:
+        """Each row tells of every coordinate of its centre, so more columns need no more rows."""
+        return 32
 
     def start_from_labels(self, labels: np.ndarray, data: Dataset) -> Start:
         """Each group's mean."""

@@ -1,7 +1,9 @@
 """Each row's nearest centre, by the fastest formula that is accurate for the block at hand."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -9,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxem.core.linalg import squared_distances
 from jaxem.core.posteriors import first_minimum
 
+T = TypeVar("T")
 Rows = Float[Array, "row column"]
 Centres = Float[Array, "centre column"]
 
@@ -28,20 +31,27 @@ def uses_product(n_centres: int, n_columns: int) -> bool:
 def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array, " row"]]:
     """The squared distance to the nearest centre, and its index."""
     if centres.size <= _MOST_UNROLLED:
-        return _in_one_loop(x, centres)
+        return _apart(_in_one_loop, x, centres)
     if not uses_product(*centres.shape):
-        return first_minimum(squared_distances(centres, x))
+        return _apart(lambda x, c: first_minimum(squared_distances(c, x)), x, centres)
     norms = _norms(x)
     least, labels = first_minimum(_without_norms(x, centres))
     rough = jnp.maximum(norms + 2 * least, 0)
     size, typical = _largest(norms), _mean(rough)
     tier = (size > _MOST_CANCELLATION * typical).astype(int) + _ranks_wrongly(size, typical)
+    # A branch's operand is a copy, unless the product has needed the same array.
+    is_flipped = x.shape[1] <= _FEW_COLUMNS
+    kept = with_ones(x).T if is_flipped else x
+
+    def rows() -> Rows:
+        return kept[:-1].T if is_flipped else kept
+
     return lax.switch(
         tier,
         [
             lambda: (rough, labels),
-            lambda: (((x - centres[labels]) ** 2).sum(axis=1), labels),
-            lambda: first_minimum(squared_distances(centres, x)),
+            lambda: (((rows() - centres[labels]) ** 2).sum(axis=1), labels),
+            lambda: first_minimum(squared_distances(centres, rows())),
         ],
     )
 
@@ -49,11 +59,37 @@ def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array,
 def all_distances(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
     """The squared distance from each centre to each row."""
     if not uses_product(*centres.shape):
-        return squared_distances(centres, x)
+        return _apart(lambda x, c: squared_distances(c, x), x, centres)
     norms = _norms(x)
     rough = jnp.maximum(norms[None] + 2 * _without_norms(x, centres), 0)
     is_accurate = norms.max() <= _MOST_CANCELLATION * rough.min(axis=0).mean()
     return lax.cond(is_accurate, lambda: rough, lambda: squared_distances(centres, x))
+
+
+def with_ones(x: Rows) -> Float[Array, "row column+1"]:
+    """The rows and a column of ones, joined in the order in which a block lies in memory."""
+    ones = jnp.ones((len(x), 1), x.dtype)
+    if x.shape[1] > _FEW_COLUMNS:
+        return jnp.concatenate([x, ones], axis=1)
+    return jnp.concatenate([x.T, ones.T]).T
+
+
+def _apart(function: Callable[[Rows, Centres], T], x: Rows, centres: Centres) -> T:
+    """`function(x, centres)` in a branch of its own, which only NaN centres do not take.
+
+    XLA would otherwise fuse it with the slicing of the block or with the float64 sums, and then
+    vectorise it in part or not at all.
+    """
+    columns, shapes = x.T, jax.eval_shape(function, x, centres)
+
+    def unknown(shape: Any) -> Array:
+        return jnp.full(shape.shape, jnp.nan if shape.dtype.kind == "f" else 0, shape.dtype)
+
+    return lax.cond(
+        jnp.isnan(centres[0, 0]),
+        lambda: jax.tree.map(unknown, shapes),
+        lambda: function(columns.T, centres),
+    )
 
 
 def _norms(x: Rows) -> Float[Array, " row"]:
@@ -78,12 +114,9 @@ def _folded(values: Float[Array, " row"], combine: Any) -> Array:
 
 
 def _without_norms(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
-    """‖c‖² / 2 - x·c. With few columns, a column of ones brings the first term into the product."""
+    """‖c‖² / 2 - x·c, as one product."""
     halves = 0.5 * (centres * centres).sum(axis=1, keepdims=True)
-    if x.shape[1] > _FEW_COLUMNS:
-        return halves - centres @ x.T
-    ones = jnp.ones((1, len(x)), x.dtype)
-    return jnp.concatenate([-centres, halves], axis=1) @ jnp.concatenate([x.T, ones])
+    return jnp.concatenate([-centres, halves], axis=1) @ with_ones(x).T
 
 
 def _ranks_wrongly(size: Array, typical: Array) -> Array:

@@ -14,6 +14,7 @@ SEEDINGS = ("varied", "k-means++", "random", "hierarchical")
 SPACES = ("standardised", "whitened", "robust")
 
 MOST_HIERARCHICAL = 128
+_ROUND_CELLS = 2**17
 
 
 def embed(data: Dataset, space: str) -> np.ndarray:
@@ -55,7 +56,8 @@ def partitions(
         count, x = plan.count((rule, space)), points[space]
         weights = np.ones(len(x)) if rule == "unweighted" else data.counts
         if rule == "hierarchical":
-            fine = plus_plus(x, weights, max(k, min(max(3 * k, 24), len(x) // 3)), count, rng, 2)
+            n_fine = max(k, min(max(3 * k, 24), len(x) // 3))
+            fine = plus_plus(x, weights, n_fine, count, rng, 2, in_rounds=n_fine >= 2 * k)
             labels = [agglomerate(x, weights, one, k, gaussian=space != "raw") for one in fine]
         elif rule == "random":
             labels = [nearest(x, x[_distinct_rows(x, weights, k, rng)]) for _ in range(count)]
@@ -66,25 +68,41 @@ def partitions(
 
 
 def plus_plus(
-    points: np.ndarray, weights: np.ndarray, k: int, n: int, rng: np.random.Generator, n_trials: int
+    points: np.ndarray,
+    weights: np.ndarray,
+    k: int,
+    n: int,
+    rng: np.random.Generator,
+    n_trials: int,
+    in_rounds: bool = False,
 ) -> np.ndarray:
     """`n` partitions by greedy k-means++ (Arthur and Vassilvitskii, 2007).
 
     Each new centre is the best of some rows drawn in proportion to their squared distance from
-    the centres so far.
+    the centres so far. `in_rounds`, later centres are drawn several at a time. Two may then land
+    in one cluster, which does no harm if groups are merged afterwards.
     """
-    norms, each = (points**2).sum(axis=1), np.arange(n)
+    norms = (points**2).sum(axis=1)
     lifted = np.vstack([-2 * points.T, norms, np.ones(len(points))])
     closest, labels = np.full((n, len(points)), np.inf), np.zeros((n, len(points)), np.int32)
-    for j in range(k):
+    j = 0
+    while j < k:
+        size = (
+            min(j // 16, max(_ROUND_CELLS // closest.size, 1), k - j)
+            if in_rounds and j >= 48
+            else 1
+        )
         chances = np.cumsum(weights * (np.maximum(closest, 0) if j else np.ones_like(closest)), 1)
-        draws = rng.random((n, n_trials if j else 1)) * chances[:, -1:]
+        draws = rng.random((n, size * n_trials if j else 1)) * chances[:, -1:]
         rows = np.array([c.searchsorted(d) for c, d in zip(chances, draws, strict=True)]).ravel()
         trial = np.column_stack([points[rows], np.ones(len(rows)), norms[rows]]) @ lifted
-        trial = np.minimum(trial.reshape(n, -1, len(points)), closest[:, None])
-        best = trial[each, (trial @ weights).argmin(axis=1)]
-        labels[best < closest] = j
-        closest = best
+        trial = trial.reshape(n, size, -1, len(points))
+        np.minimum(trial, closest[:, None, None], out=trial)
+        for i, choice in enumerate((trial @ weights).argmin(axis=2).T):
+            best = trial[np.arange(n), i, choice]
+            labels[best < closest] = j + i
+            np.minimum(closest, best, out=closest)
+        j += size
     return labels
 
 
