@@ -37,9 +37,13 @@ def spikes(family: Any, params: Params, rows: np.ndarray, data: Dataset) -> dict
         drop = own[row] - np.fmax(*near.reshape(2, -1))
         # A nudge takes a count out of its support, which says nothing.
         if np.where(np.isfinite(drop), drop > _STEEP, own[row] > _HIGH).any():
-            what = f"{rows[k]:.3g} row{'' if round(rows[k], 2) == 1 else 's'}"
-            found[k] = f"has collapsed onto {what if rows[k] < _FEW else 'tied values'}"
+            found[k] = onto_rows(rows[k]) if rows[k] < _FEW else "has collapsed onto tied values"
     return found
+
+
+def onto_rows(n: float) -> str:
+    """The flaw of a component that holds only `n` rows."""
+    return f"has collapsed onto {n:.3g} row{'' if round(n, 2) == 1 else 's'}"
 
 
 def _log_probs(family: Any, params: Params, x: np.ndarray, data: Dataset) -> np.ndarray:

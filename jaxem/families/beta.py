@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxem.core.constraints import positive
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params
-from jaxem.families.collapse import collapses, ties
 from jaxem.families.columnwise import Cells, Columnwise, resolution, sharpest
+from jaxem.families.degeneracy import collapses, ties
 from jaxem.families.support import OPEN_UNIT
 
 _NEWTON_STEPS = 20

@@ -1,15 +1,54 @@
-"""Tell a sound Gaussian fit from one that owes its likelihood to a collapse."""
+"""Tell a sound fit from one that owes its likelihood to a collapse of a component's scale."""
+
+from typing import Any
 
 import numpy as np
 
+from jaxem.core.collapse import onto_rows
 from jaxem.core.convert import column_name
 from jaxem.core.data import Dataset
 
 _THIN = 1e-4
 _APART = 8.0
+_BY_CHANCE = " that happen to lie close together"
 
 
-def collapses(
+def collapses(width: np.ndarray, rows: np.ndarray, fewest: int) -> dict[int, str]:
+    """Components with too few rows, or with few rows and far thinner than the others.
+
+    Args:
+        width: A standard deviation or its like, as components by columns.
+        rows: The number of rows in each component.
+        fewest: The fewest rows that a component cannot fit exactly.
+    """
+    if len(width) == 1:
+        return {}
+    typical = rows @ width / rows.sum()
+    found = {}
+    for k, n in enumerate(rows):
+        ratio = (width[k] / typical).min()
+        if n < fewest - 0.01 or (n < 2 * fewest and ratio < 0.5):
+            found[k] = onto_rows(n)
+        elif n < 10 * fewest and ratio < (0.1 if n < 5 * fewest else 0.01):
+            found[k] = onto_rows(n) + _BY_CHANCE
+    return found
+
+
+def ties(on_floor: Any, deviation: np.ndarray, data: Dataset) -> dict[int, str]:
+    """Components at the floor, or well inside the rounding step, in a column that varies.
+
+    Both arrays hold components by columns, and `deviation` is in the data's units.
+    """
+    summary = data.summary
+    is_tied = (on_floor | (deviation < summary.step / 5)) & (summary.variance > 0)
+    is_tied &= on_floor | (summary.variance > (summary.step / 5) ** 2)
+    return {
+        int(k): f"has collapsed onto tied values of {column_name(data.names, int(j))}"
+        for k, j in np.argwhere(is_tied)[::-1]
+    }
+
+
+def gaussian_collapses(
     code: str,
     mean: np.ndarray,
     covariance: np.ndarray,
@@ -17,7 +56,7 @@ def collapses(
     rows: np.ndarray,
     data: Dataset,
 ) -> dict[int, str]:
-    """How each degenerate component has collapsed.
+    """How each degenerate Gaussian has collapsed.
 
     A component is degenerate if it has too few rows for a covariance of its own; if it is at the
     floor, or well inside the rounding step, in a direction in which the data varies; or if it is
@@ -48,21 +87,19 @@ def collapses(
         return bool(((gaps * pulls).sum(axis=1) > _APART**2 / 2).all())
 
     on_floor = (spectrum(own) < 1.5).sum(axis=1) > (spectrum(whole) < 2.5).sum()
-    on_ties = variance < (summary.step / 5) ** 2
-    on_ties &= summary.variance >= (summary.step / 5) ** 2
+    tied = ties(False, np.sqrt(variance), data)
     fewest = 0 if "V" not in code else 2 if is_diagonal else n_columns + 1
     pooled = np.tensordot(rows / rows.sum(), own, 1)
     found = {}
     for k, n in enumerate(rows):
         if n < fewest - 0.01 or (n < 2 * fewest and not is_apart(k)):
-            found[k] = f"has collapsed onto {n:.3g} row{'' if round(n, 2) == 1 else 's'}"
-        elif on_ties[k].any():
-            name = column_name(data.names, int(on_ties[k].argmax()))
-            found[k] = f"has collapsed onto tied values of {name}"
+            found[k] = onto_rows(n)
+        elif k in tied:
+            found[k] = tied[k]
         elif on_floor[k]:
             found[k] = "has collapsed onto tied or collinear rows, and its variance is at the floor"
         elif n < 10 * fewest and least_ratio(k, whole) < _THIN > least_ratio(k, pooled) / 100:
-            found[k] = f"has collapsed onto {n:.3g} rows that happen to lie close together"
+            found[k] = onto_rows(n) + _BY_CHANCE
     return found
 
 

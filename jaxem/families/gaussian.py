@@ -350,7 +350,9 @@ class Gaussian(Family):
         if self.prior is not None:
             return {}
         floors = np.asarray(self.floors(params))
-        return degeneracy.collapses(self.code, params["mean"], params[self.key], floors, rows, data)
+        return degeneracy.gaussian_collapses(
+            self.code, params["mean"], params[self.key], floors, rows, data
+        )
 
     def notes(self, data: Dataset) -> list[str]:
         """Constant and collinear columns, by name."""

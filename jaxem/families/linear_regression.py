@@ -17,8 +17,8 @@ from jaxem.core.linalg import eigh
 from jaxem.core.model import Params
 from jaxem.core.posteriors import Assignment, PointMass
 from jaxem.core.summary import Summary
-from jaxem.families.collapse import collapses
 from jaxem.families.columnwise import as_stack, resolution, responsibilities
+from jaxem.families.degeneracy import collapses
 from jaxem.families.regression import Regression, Responses, whitened
 from jaxem.families.support import REAL
 

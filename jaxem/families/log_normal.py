@@ -12,8 +12,8 @@ from jaxem.core.constraints import positive, real
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params
 from jaxem.core.summary import Summary
-from jaxem.families.collapse import collapses, ties
 from jaxem.families.columnwise import Cells, Columnwise, resolution
+from jaxem.families.degeneracy import collapses, ties
 from jaxem.families.support import POSITIVE
 
 

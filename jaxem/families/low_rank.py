@@ -172,7 +172,7 @@ class LowRankGaussian(Family):
         noise = np.broadcast_to(params["noise_variance"].reshape(len(mean), -1), mean.shape)
         variance = (params["loadings"] ** 2).sum(axis=2) + noise
         code = {"tied": "EEI", "diag": "VVI", "spherical": "VII"}[self.noise]
-        found = degeneracy.collapses(code, mean, variance, floors, rows, data)
+        found = degeneracy.gaussian_collapses(code, mean, variance, floors, rows, data)
         # Up to q columns may be free of noise in a sound fit. With more, Σ is singular.
         n_exact = ((noise < 1.5 * floors) & (data.summary.variance > 0)).sum(axis=1)
         for k in np.flatnonzero((n_exact > self.n_factors) & (len(mean) > 1)):

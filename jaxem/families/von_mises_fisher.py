@@ -15,8 +15,8 @@ from jaxem.core.fixed import Fixed, overlay
 from jaxem.core.model import Params
 from jaxem.core.posteriors import Assignment
 from jaxem.core.precision import wide
-from jaxem.families.collapse import collapses
 from jaxem.families.columnwise import as_stack, resolution, responsibilities
+from jaxem.families.degeneracy import collapses
 from jaxem.families.special import bessel, invert
 
 _LENGTH_TOLERANCE = 1e-2
