@@ -48,5 +48,7 @@ def test_float32_keeps_its_digits_for_far_and_thin_components(gap, size, kernels
     exact = x.astype(float)
     variances = [exact[z == k].var(axis=0) for k in range(2)]
     np.testing.assert_allclose(fit.params["covariance"].diagonal(0, 1, 2), variances, rtol=1e-3)
-    assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, exact), abs=0.02)
+    # Centring moves a row by up to eps·gap. Expanding would lose eps·(gap / size)² in each.
+    slack = 0.02 if size == 1 else len(x) * np.finfo(x.dtype).eps * gap / size / 4
+    assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, exact), abs=slack)
     assert kernels == {(16, 1): [1, 1], (16, 1e-3): [1, 0, 0], (3000, 1): [0, 0]}[gap, size]

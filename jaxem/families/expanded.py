@@ -91,7 +91,7 @@ def expanded(family: Family, params: Params, dtype: np.dtype) -> Expanded | None
     if not family.is_diagonal and n_columns > most:
         return None
     # A point that the rows' own precision holds exactly.
-    about = (params["weights"] @ mean).astype(dtype).astype(mean.dtype)
+    about = mean.mean(axis=0).astype(dtype).astype(mean.dtype)
     with np.errstate(all="ignore"):
         variance = value if family.is_diagonal else value.diagonal(axis1=1, axis2=2)
         reach = np.abs(mean - about) + np.sqrt(variance)

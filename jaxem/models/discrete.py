@@ -21,6 +21,7 @@ from jaxem.core.model import LatentVariableModel, Params, Search, Start, conform
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
 from jaxem.core.precision import cast_floats, wide
 from jaxem.core.summary import Summary, summarise_traced
+from jaxem.families.expanded import expanded
 from jaxem.models import seeding as seedings
 
 
@@ -257,6 +258,14 @@ class DiscreteModel(LatentVariableModel):
         """The family's, for each component. Derivatives multiply it."""
         is_exact = self.family.is_exact(self._fixed_in_family)
         return self.n_components * self.family.width(n_columns) * (1 if is_exact else 4)
+
+    def _expanded(self, base: type, params: Params, data: Dataset) -> Self | None:
+        """This model with an expanded Gaussian, unless a subclass might read its statistics."""
+        steps = ("statistics", "m_step", "own_m_step", "maximise")
+        if data.missing or any(getattr(type(self), s) is not getattr(base, s) for s in steps):
+            return None
+        family = expanded(self.family, params, data.dtype)
+        return None if family is None else self.replace(family=family)
 
     def _flaws(
         self, params: Params, data: Dataset, rows: np.ndarray, is_empty: np.ndarray

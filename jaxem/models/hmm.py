@@ -284,6 +284,10 @@ class HMM(DiscreteModel):
         chain = {name: chain_params.rooted_simplex(params[name]) for name in self.own_names}
         return chain | self.family.constraints_of(self.of_family(params))
 
+    def specialised(self, params: Params, data: Dataset) -> Self | None:
+        """A Gaussian in expanded form."""
+        return self._expanded(HMM, params, data)
+
     def rounding(self, params: Params, batch: Batch) -> Any:
         """The family's in its worst state, and a row of A sums to 1 only to within rounding."""
         weights = jnp.ones_like(params["initial"])

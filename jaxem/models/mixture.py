@@ -16,7 +16,6 @@ from jaxem.core.family import Moments
 from jaxem.core.fixed import count_fixed, spread_out
 from jaxem.core.model import LatentVariableModel, Params
 from jaxem.core.posteriors import Assignment, Categorical, PointMass
-from jaxem.families.expanded import expanded
 from jaxem.models.discrete import DiscreteModel, proportions
 
 
@@ -118,12 +117,8 @@ class Mixture(DiscreteModel):
         return {"weights": simplex(), **self.family.constraints_of(components(params))}
 
     def specialised(self, params: Params, data: Dataset) -> Self | None:
-        """A Gaussian in expanded form, unless a subclass might read its statistics."""
-        steps = ("statistics", "m_step", "own_m_step", "maximise")
-        if data.missing or any(getattr(type(self), s) is not getattr(Mixture, s) for s in steps):
-            return None
-        family = expanded(self.family, params, data.dtype)
-        return None if family is None else self.replace(family=family)
+        """A Gaussian in expanded form."""
+        return self._expanded(Mixture, params, data)
 
     def rounding(self, params: Params, batch: Batch) -> Any:
         """The family's."""
