@@ -44,6 +44,7 @@ def jit(
     traced.__name__ = function.__name__
     # Each core already has its own rows; XLA splitting a block again only makes cores wait.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits, whatever the CPU has.
     if tiny and jax.default_backend() == "cpu":
         options["xla_backend_optimization_level"] = 0  # A third of the time again.
     if brief and jax.__version_info__ < (0, 11):
