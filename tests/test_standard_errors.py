@@ -295,7 +295,7 @@ def test_k_means_has_only_the_bootstrap():
 
 def test_swapped_components_are_put_back(fit, faithful):
     with own_the_cores(), Monitor("", False) as monitor:
-        driver, params = _optimum(fit, faithful, None, None, monitor)
+        driver, params = _optimum(fit, faithful, None, None, None, monitor)
         found = aligned(driver, jax.tree.map(lambda a: a[::-1], params), params)
     jax.tree.map(np.testing.assert_array_equal, found, params)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
@@ -34,10 +35,13 @@ def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
         def of_own(own: dict[int, Any]) -> list[Any]:
             return one(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values()))
 
-        # A remainder would be compiled apart. Alone, a fit also skips the branches not taken.
-        sizes = range(2, min(n, _NUMBERS_IN_GROUP // size) + 1)
-        group = max((k for k in sizes if n % k == 0), default=None)
-        results = lax.map(of_own, mapped, batch_size=group)
+        def of_group(places: Any) -> list[Any]:
+            return jax.vmap(of_own)({i: leaf[places] for i, leaf in mapped.items()})
+
+        # The last group is filled up with copies, since a remainder would be compiled apart.
+        n_groups = max(-(-n // max(_NUMBERS_IN_GROUP // size, 1)), 1)
+        places = np.arange(n + -n % n_groups).clip(max=n - 1).reshape(n_groups, -1)
+        results = [lax.collapse(a, 0, 2)[:n] for a in lax.map(of_group, places)]
         return results, [True] * len(results)
 
     results = grouped(closed.consts, *jax.tree.leaves(args))

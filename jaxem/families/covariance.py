@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxem.core.branching import worst
 from jaxem.core.linalg import Matrices, diagonal, eigh, factorise, outer, symmetric
 
 CODES = (
@@ -195,7 +196,7 @@ def _floored(sample: Matrices) -> Matrices:
         along, axes = eigh(sample)
         return jnp.where(is_clear[..., None, None], sample, _compose(axes, jnp.maximum(along, 1)))
 
-    return lax.cond(is_clear.all(), lambda: sample, raise_low)
+    return lax.cond(worst(~is_clear.all()), raise_low, lambda: sample)
 
 
 def _compose(axes: Array, variances: Array) -> Matrices:

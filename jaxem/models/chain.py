@@ -18,6 +18,7 @@ from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxem.core.branching import worst
 from jaxem.core.module import Module
 from jaxem.core.posteriors import Assignment, Categorical, PointMass, first_minimum
 from jaxem.core.precision import keeps_precision, wide
@@ -217,7 +218,7 @@ def _forward_backward(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marg
         return _Marginals(filtered, smoothed * scale, top + jnp.log(evidence), moves)
 
     is_safe = _over_states(jnp.minimum, transitions.T @ filtered).min() > LEAST_PREDICTED
-    return lax.cond(is_safe, scaled, lambda: _smooth_in_logs(trellis, weights))
+    return lax.cond(worst(~is_safe), lambda: _smooth_in_logs(trellis, weights), scaled)
 
 
 def _over_states(combine: Any, values: Rows) -> Float[Array, "1 row"]:

@@ -12,6 +12,7 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
+from jaxem.core.branching import worst
 from jaxem.core.linalg import diagonal, factorise, squared_distances
 from jaxem.core.model import Params
 from jaxem.core.precision import wide
@@ -96,7 +97,7 @@ def log_density(
         return jnp.log(total) + norm
     # Finding each row's largest term is a third of the work, and only far rows need it.
     is_near = total.min() > jnp.sqrt(jnp.finfo(batch.dtype).tiny)
-    return lax.cond(is_near, lambda: jnp.log(total), in_logs) + norm
+    return lax.cond(worst(~is_near), in_logs, lambda: jnp.log(total)) + norm
 
 
 def reach(kernel: Kernel, params: Params, level: float = _NEGLIGIBLE) -> Any:

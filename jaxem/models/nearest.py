@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxem.core.branching import worst
 from jaxem.core.linalg import squared_distances
 from jaxem.core.posteriors import first_minimum
 
@@ -47,7 +48,7 @@ def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array,
         return kept[:-1].T if is_flipped else kept
 
     return lax.switch(
-        tier,
+        worst(tier),
         [
             lambda: (rough, labels),
             lambda: (((rows() - centres[labels]) ** 2).sum(axis=1), labels),
@@ -63,7 +64,7 @@ def all_distances(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
     norms = _norms(x)
     rough = jnp.maximum(norms[None] + 2 * _without_norms(x, centres), 0)
     is_accurate = norms.max() <= _MOST_CANCELLATION * rough.min(axis=0).mean()
-    return lax.cond(is_accurate, lambda: rough, lambda: squared_distances(centres, x))
+    return lax.cond(worst(~is_accurate), lambda: squared_distances(centres, x), lambda: rough)
 
 
 def with_ones(x: Rows) -> Float[Array, "row column+1"]:
