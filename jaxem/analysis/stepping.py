@@ -17,8 +17,9 @@ from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.posteriors import Posterior
 from jaxem.engine.driver import Path
 from jaxem.engine.loop import check_model_type, make_settings
+from jaxem.engine.mapping import Flat, map_rows
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import RowSum, compiled, map_rows
+from jaxem.engine.reduction import RowSum, compiled
 from jaxem.engine.threads import own_the_cores
 from jaxem.engine.verdict import Status
 from jaxem.fitting.density import Density
@@ -113,7 +114,7 @@ class Step:
             arguments = (driver.model, self._q_params)
             if driver.model.sequential:  # Its q ties rows together, so it cannot be built by rows.
                 return jax.device_get(compiled(_infer)(*arguments, whole_batch(rows.loaded())))
-            return map_rows(_infer, arguments, rows, driver.origin, driver.width)
+            return map_rows(_infer, Flat.of(arguments), rows, driver.origin, driver.width)
 
     @functools.cached_property
     def terms(self) -> Bound:

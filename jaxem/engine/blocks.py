@@ -1,6 +1,5 @@
 """The data laid out in cache-sized blocks."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from jaxem.engine.threads import parallel_map
 
 _MOST_COLUMNS_ROWS_LAST = 32
 _COPIED_BYTES = 2**16
-_MOST_CELLS_BARE = 2**12
 
 
 class Layout(NamedTuple):
@@ -152,7 +150,7 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
         data, is_first = in_lanes(data, size // layout.lanes)
     n_used, dtype = -(-len(data) // size), min(data.dtype, wide())
     capacity = capacity if capacity and capacity >= n_used else round_up(n_used, steps=1)
-    origin = _comparable(origin, data)
+    origin = comparable(origin, data)
     lay_out = _on_device if isinstance(data.x, jax.Array) else _on_host
     shape = (capacity, size)
     return Blocks(
@@ -169,37 +167,9 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
     )
 
 
-def _comparable(origin: np.ndarray, data: Dataset) -> np.ndarray:
+def comparable(origin: np.ndarray, data: Dataset) -> np.ndarray:
     """Subtract in the wider of the two precisions, from an origin that both can hold."""
     return origin.astype(min(np.result_type(data.x.dtype, data.dtype), wide()))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Bare:
-    """One block of rows, so few that the program packs them sooner than NumPy would."""
-
-    x: Any
-    origin: Any
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    missing: int = dataclasses.field(metadata={"static": True})
-
-    def packed(self) -> Blocks:
-        """The block, from within a traced function. Its padding has weight, so it is for maps."""
-        rows = Dataset(self.x, self.dtype, missing=self.missing)
-        return pack(rows, self.origin, Layout(len(self.x)))
-
-
-def bare(data: Dataset, origin: np.ndarray, layout: Layout) -> Bare | None:
-    """Data that fits one block as `Bare` rows, if it is a few plain rows in memory."""
-    extras = (data.weights, data.index, data.labels, data.lengths)
-    is_plain = isinstance(data.x, np.ndarray) and all(extra is None for extra in extras)
-    if not is_plain or data.x.size > _MOST_CELLS_BARE or wide() != np.float64:
-        return None
-    origin = _comparable(origin, data)
-    x = np.empty((layout.size, data.n_columns), origin.dtype)
-    x[: len(data)], x[len(data) :] = data.x, data.x[-1]
-    return Bare(x, origin, data.dtype, data.missing)
 
 
 def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dtype: Any) -> Any:

@@ -15,8 +15,9 @@ from jaxem.engine import iteration
 from jaxem.engine.blocks import Blocks, layout_for, pack, per_row
 from jaxem.engine.iteration import State
 from jaxem.engine.loop import iterate
+from jaxem.engine.mapping import Flat, map_rows
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.reduction import HostPasses, Term, compiled, map_rows, reduce_all
+from jaxem.engine.reduction import HostPasses, Term, compiled, reduce_all
 from jaxem.engine.shards import Shards, shard
 from jaxem.engine.verdict import Level, Settings, Status
 
@@ -150,7 +151,7 @@ class Driver:
         data, like = self.data, None
         if data.lengths is None:
             data, like = dataclasses.replace(data, weights=None), max(data, self.whole, key=len)
-        return map_rows(term, (self.model, params), data, self.origin, self.width, like)
+        return map_rows(term, Flat.of((self.model, params)), data, self.origin, self.width, like)
 
     def level(self, params: Params, settings: Settings) -> Level:
         """The objective at `params`."""

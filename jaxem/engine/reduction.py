@@ -1,6 +1,5 @@
 """The one reduction: a sum over blocks of rows. It alone shares them among threads and devices."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -17,7 +16,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Largest
 from jaxem.core.precision import wide
 from jaxem.engine import hosts
-from jaxem.engine.blocks import Bare, Blocks, Layout, bare, layout_for, pack, to_device
+from jaxem.engine.blocks import Blocks, Layout, pack
 from jaxem.engine.hoist import hoist
 from jaxem.engine.shards import Shards
 from jaxem.engine.threads import n_workers, parallel_map, stream_map
@@ -79,7 +78,7 @@ def merge(first: Any, second: Any) -> Any:
 
 def reduce_blocks(term: Term, args: tuple[Any, ...], blocks: Blocks, start: Any, stop: Any) -> Any:
     """Merge `term(*args, batch)` over a range of blocks, losing no digits as the range grows."""
-    one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(start))
+    one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), as_index(start))
     total = _fold(one, shapes, start, stop) if len(blocks.x) > 1 else _fold(one, shapes, 0, 1)
     return jax.tree.map(
         lambda node: node.terms.sum() if isinstance(node, RowSum) else node,
@@ -105,14 +104,14 @@ def _fold(one: Callable[[Any], Any], shapes: Any, start: Any, stop: Any) -> Any:
     zero = jax.tree.map(empty, shapes, is_leaf=_is_largest)
 
     if isinstance(stop, int) and stop == 1:
-        return merge(zero, one(_index(0)))
+        return merge(zero, one(as_index(0)))
     if wide() == np.float64:
-        return lax.fori_loop(start, stop, lambda i, total: merge(total, one(_index(i))), zero)
+        return lax.fori_loop(start, stop, lambda i, total: merge(total, one(as_index(i))), zero)
 
     def add_compensated(i: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         """Kahan's sum, for where there is no float64 to add in."""
         total, lost = carry
-        part = merge(lost, one(_index(i)))
+        part = merge(lost, one(as_index(i)))
         new = merge(total, part)
         return new, jax.tree.map(
             lambda p, n, t: p if _is_largest(p) else jnp.nan_to_num(p - (n - t)),
@@ -219,73 +218,8 @@ class HostPasses:
         return value
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Flat:
-    """Arguments flattened once, which `jit` then takes without calling back into Python."""
-
-    leaves: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
-
-
-def map_rows(
-    term: Term,
-    args: tuple[Any, ...] | Flat,
-    data: Dataset,
-    origin: Any,
-    width: int,
-    like: Dataset | None = None,
-) -> Any:
-    """`term(*args, batch)`, a pytree with one entry per row, for all the data as NumPy arrays.
-
-    A sample is laid out `like` the data that it came from, so that one program serves both.
-    """
-    like = data if like is None else like
-    layout = layout_for(width, like)
-    n_blocks, most = layout.n_blocks(data), layout.n_blocks(like)
-    capacity = 1 if most == 1 else 8 if most <= 16 else 32
-    flat = args if isinstance(args, Flat) else Flat(*jax.tree.flatten(args))
-    flat = jax.tree.map(to_device, flat) if n_blocks > capacity else flat
-    program = compiled(_map_blocks, term, brief=capacity == 1)
-
-    def of_rows(rows: Dataset) -> Any:
-        if capacity > 1 and rows.index is None:  # A piece and a sample both have one.
-            rows = dataclasses.replace(rows, index=rows.row_numbers)
-        few = bare(rows, origin, layout) if capacity == 1 else None
-        blocks = few or pack(rows, origin, layout, capacity)
-        out, structure = jax.tree.flatten(program(flat, blocks))
-        places = layout.places(rows)
-        return jax.tree.unflatten(structure, [np.asarray(a)[places] for a in out])
-
-    if n_blocks <= capacity:
-        return jax.tree.map(np.array, of_rows(data.loaded() if data.is_streamed else data))
-    results, start = None, 0
-    for part in stream_map(of_rows, data.pieces(capacity * layout.size), n_workers()):
-        if start == 0:
-            results = jax.tree.map(lambda a: np.empty((len(data), *a.shape[1:]), a.dtype), part)
-        for whole, values in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-            whole[start : start + len(values)] = values
-        start += len(values)
-    return results
-
-
-def _map_blocks(term: Term, flat: Flat, source: Blocks | Bare) -> Any:
-    blocks = source.packed() if isinstance(source, Bare) else source
-    args = flat.structure.unflatten(flat.leaves)
-    if len(blocks.x) == 1:
-        return term(*args, blocks.batch(_index(0)))
-    one, shapes = hoist(lambda i: term(*args, blocks.batch(i)), _index(0))
-
-    def store(i: Any, out: Any) -> Any:
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
-        return jax.tree.map(put, out, one(_index(i)))
-
-    out = jax.tree.map(lambda s: jnp.zeros((len(blocks.x), *s.shape), s.dtype), shapes)
-    out = lax.fori_loop(0, blocks.n_used, store, out)
-    return jax.tree.map(lambda a: lax.collapse(a, 0, 2), out)
-
-
-def _index(i: Any) -> Any:
+def as_index(i: Any) -> Any:
+    """A block's number in one type, whatever loop it came from."""
     return jnp.asarray(i).astype(jax.dtypes.canonicalize_dtype(np.int64))
 
 

@@ -307,8 +307,11 @@ class Gaussian(Family):
         z = jax.random.normal(key, (len(labels), mean.shape[1]), mean.dtype)
         if self.is_diagonal:
             return mean[labels] + factor[labels] * z
-        step = max(1, 2**18 // factor[0].size)
-        return jax.lax.map(lambda a: mean[a[0]] + factor[a[0]] @ a[1], (labels, z), batch_size=step)
+
+        def add_column(x: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+            return x + column[0][labels] * column[1][:, None], None
+
+        return jax.lax.scan(add_column, mean[labels], (factor.transpose(2, 0, 1), z.T))[0]
 
     def completions(self, params: Params, batch: Batch) -> tuple[Array, Array]:
         """Each component's conditional mean and variance, as components by columns by rows."""

@@ -18,8 +18,10 @@ from jaxem.core.outline import inspected, opened
 from jaxem.core.precision import allow_float64
 from jaxem.core.reading import read
 from jaxem.core.sequences import join
-from jaxem.engine.reduction import Flat, Term, compiled, map_rows
-from jaxem.engine.threads import own_the_cores
+from jaxem.engine.blocks import round_up
+from jaxem.engine.mapping import Flat, map_rows
+from jaxem.engine.reduction import Term, compiled
+from jaxem.engine.threads import own_the_cores, parallel_map
 from jaxem.fitting.portable import Portable
 
 SAFE_IN_FLOAT32 = 1e14
@@ -57,11 +59,11 @@ class Density(Portable):
 
     def predict(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """The mode of each row's latent variable, which in a mixture is its component."""
-        return self._possible(*self._rows(modes, self._read(data, lengths)))
+        return self._possible(*self._rows(modes, self._read(data, lengths), _flagged))
 
     def posterior(self, data: Any, *, lengths: Any = None) -> Any:
         """N×K probabilities for a discrete latent variable, and otherwise the `Posterior`."""
-        return self._possible(*self._rows(_posterior, self._read(data, lengths)))
+        return self._possible(*self._rows(_posterior, self._read(data, lengths), _flagged))
 
     def transform(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """Each row in the model's own coordinates."""
@@ -83,7 +85,7 @@ class Density(Portable):
     def filter(self, data: Any, *, lengths: Any = None) -> np.ndarray:
         """N×K probabilities of each step's state, given its sequence up to that step."""
         probs = self._rows(_filter, self._read(data, lengths))
-        return self._possible(probs, np.where(np.isnan(probs[:, 0]), -np.inf, 0))
+        return self._possible(probs, ~np.isnan(probs[:, 0]))
 
     def forecast(self, data: Any, steps: int = 1) -> list["Density"]:
         """The distribution of each of the `steps` rows that follow one sequence.
@@ -114,13 +116,22 @@ class Density(Portable):
     def sample(self, n: int = 1, *, seed: Any = None) -> np.ndarray:
         """`n` independent rows, in no particular order of components."""
         n = whole_number("n", n, 0)
-        with own_the_cores():
-            key = random_key(np.random.default_rng(seed))
-            # Drawing a few sizes only, and dropping the surplus, saves compiling for each n.
-            unit = 1 << max(n.bit_length() - 3, 10)
-            rows = compiled(_sample, max(-(-n // unit), 1) * unit)(self.model, key, self.params)
-        rows = np.asarray(rows)[:n]
-        return rows.astype(self.dtype) if rows.dtype.kind == "f" else rows.copy()
+        rng, size = np.random.default_rng(seed), self._rows_in_a_draw(n)
+
+        def draw(key: jax.Array) -> np.ndarray:
+            rows = np.asarray(compiled(_sample, size)(arguments, key))
+            return rows.astype(self.dtype, copy=False) if rows.dtype.kind == "f" else rows
+
+        with own_the_cores(is_brief=n <= size):
+            keys, arguments = [random_key(rng) for _ in range(0, n or 1, size)], self._arguments()
+            return np.concatenate(parallel_map(draw, keys))[:n]
+
+    def _rows_in_a_draw(self, n: int) -> int:
+        """One of a few sizes, which saves compiling for each n. A sequence is drawn whole."""
+        if not self.model.sequential:  # Pieces stay in cache, yet are worth reading θ for.
+            n_numbers = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
+            n = min(n, max(2**15, n_numbers) // self.n_columns)
+        return round_up(max(n, 1024), steps=4 if self.model.sequential else 1)
 
     def marginal(self, columns: Sequence[int | str] | int | str) -> "Density":
         """The distribution of some columns alone, given by position or by name."""
@@ -163,22 +174,22 @@ class Density(Portable):
             rows = dataclasses.replace(rows, dtype=np.dtype(np.float64))
         return rows
 
-    def _rows(self, term: Term, rows: Dataset) -> Any:
+    def _rows(self, term: Term, rows: Dataset, keep: Any = None) -> Any:
         with own_the_cores(is_brief=len(rows) * self._width < 2**16):
-            return map_rows(term, self._arguments(), rows, self.origin, self._width)
+            return map_rows(term, self._arguments(), rows, self.origin, self._width, keep=keep)
 
-    def _arguments(self) -> tuple[LatentVariableModel, Params] | Flat:
+    def _arguments(self) -> Flat:
         """The model and θ. Placing them is much of a call on a few rows, so a small θ stays placed.
 
         Its bytes show whether the user has since written to it.
         """
         if not self._is_small:
-            return self.model, self.params
+            return Flat.of((self.model, self.params))
         content = [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params)]
         kept = vars(self).get("_placed")
         if kept is None or kept[0] != content:
             with jax.ensure_compile_time_eval():
-                placed = jax.device_put(Flat(*jax.tree.flatten((self.model, self.params))))
+                placed = jax.device_put(Flat.of((self.model, self.params)))
             kept = vars(self)["_placed"] = content, placed
         return kept[1]
 
@@ -192,8 +203,8 @@ class Density(Portable):
         return self.model.width(self.params, self.n_columns)
 
     @staticmethod
-    def _possible(result: Any, log_evidence: np.ndarray) -> Any:
-        if not (is_possible := log_evidence > -np.inf).all():
+    def _possible(result: Any, is_possible: np.ndarray) -> Any:
+        if not is_possible.all():
             raise ValueError(
                 f"row {is_possible.argmin()} has probability 0 under the fit, so no posterior"
             )
@@ -208,6 +219,11 @@ def modes(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
     """Each row's most probable latent value, and its evidence."""
     q = model.assign(params, batch)
     return q.mode(), q.log_evidence
+
+
+def _flagged(found: tuple[Any, np.ndarray]) -> tuple[Any, np.ndarray]:
+    """Of each row's evidence, only whether the row is possible."""
+    return found[0], found[1] > -np.inf
 
 
 def _posterior(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
@@ -227,5 +243,6 @@ def _impute(model: LatentVariableModel, params: Params, batch: Batch) -> Any:
     return model.impute(params, batch)
 
 
-def _sample(n: int, model: LatentVariableModel, key: jax.Array, params: Params) -> Any:
+def _sample(n: int, arguments: Flat, key: jax.Array) -> Any:
+    model, params = arguments.tree
     return model.sample(key, params, n)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxem.engine.diagnosis import diagnose
 from jaxem.engine.driver import Path
-from jaxem.engine.reduction import map_rows
+from jaxem.engine.mapping import Flat, map_rows
 from jaxem.engine.verdict import Status
 from jaxem.fitting.contest import Contest
 from jaxem.fitting.density import modes
@@ -46,7 +46,7 @@ def bad_start(contest: Contest, path: Path) -> ValueError:
     driver, where = contest.driver, "a parameter or its prior is not finite"
     args = jax.device_get((driver.model, path.state.probe))
     for rows in contest.data.pieces():
-        evidence = map_rows(modes, args, rows, driver.origin, driver.width)[1]
+        evidence = map_rows(modes, Flat.of(args), rows, driver.origin, driver.width)[1]
         if not np.isfinite(evidence).all():
             row = int(np.isfinite(evidence).argmin())
             where = f"row {rows.row_numbers[row]} has log-likelihood {evidence[row]}"
