@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -222,22 +221,11 @@ def _bin_by_pools(
     x: np.ndarray, weights: np.ndarray, low: float, step: float, size: int
 ) -> np.ndarray:
     """`bin_linearly` for one column, in half the work: rows first gather in very narrow pools."""
-    n_pools = size * _POOLS_PER_CELL
-    n_rows, are_equal = max(2 * _CHUNK, 2 * n_pools), weights.strides == (0,)
-
-    def gather(starts: range) -> np.ndarray:
-        pools = np.zeros(n_pools)
-        for start in starts:
-            place = x[start : start + n_rows] - low
-            place *= _POOLS_PER_CELL / step
-            masses = None if are_equal else weights[start : start + n_rows]
-            pools += np.bincount(place.astype(np.intp), masses, n_pools)
-        return pools.reshape(size, -1) * (weights[0] if are_equal else 1)
-
-    starts = range(0, len(x), n_rows)
-    with ThreadPoolExecutor(1) as helper:
-        other = helper.submit(gather, starts[1::2])
-        pools = gather(starts[::2]) + other.result()
+    pools = np.zeros((size, _POOLS_PER_CELL))
+    for start in range(0, len(x), _CHUNK):
+        place = x[start : start + _CHUNK] - low
+        place *= _POOLS_PER_CELL / step
+        np.add.at(pools.reshape(-1), place.astype(np.intp), weights[start : start + _CHUNK])
     middles = np.arange(0.5, _POOLS_PER_CELL) / _POOLS_PER_CELL
     stay, move_up = (np.einsum("cp,p->c", pools, share) for share in (1 - middles, middles))
     return stay + np.roll(move_up, 1)

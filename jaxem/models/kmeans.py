@@ -22,6 +22,9 @@ from jaxem.models import seeding
 from jaxem.models.mixture import Mixture
 from jaxem.models.nearest import all_distances, nearest, uses_product, with_ones
 
+_FEW_CLUSTERS = 16
+"""For so few, a product with the responsibilities costs less than adding rows by label."""
+
 _MANY_CLUSTERS = range(48, 1025)
 """Above these, the table of distances between three times as many seeds grows too large."""
 
@@ -60,13 +63,18 @@ class Centroid(Family):
         """
         n_columns, dtype = batch.centred.shape[1], wide() if self._sums_wide else batch.dtype
         x, w = batch.centred.astype(dtype), batch.weights.astype(dtype)
-        if n_columns < 4:  # Four numbers are one vector addition.
-            rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
+        if len(params["mean"]) <= min(n_columns, _FEW_CLUSTERS):
+            r = q.probs.T.astype(dtype) * w[None]
+            count, total = r.sum(axis=1), r @ x
         else:
-            rows = with_ones(x) * w[:, None]
-        total = q.total(rows).astype(wide())
-        count, offset = total[:, n_columns], batch.origin - self._centre
-        return Moments(count, total[:, :n_columns] + count[:, None] * offset[None])
+            if n_columns < 4:  # Four numbers are one vector addition.
+                rows = jnp.stack([*(x.T * w[None]), *[w] * (4 - n_columns)]).T
+            else:
+                rows = with_ones(x) * w[:, None]
+            total = q.total(rows)
+            count, total = total[:, n_columns], total[:, :n_columns]
+        count, offset = count.astype(wide()), batch.origin - self._centre
+        return Moments(count, total.astype(wide()) + count[:, None] * offset[None])
 
     def m_steps(self, params: Params, stats: Moments, fixed: Fixed) -> Params:
         """μ = Σ r·x / Σ r."""
@@ -207,6 +215,10 @@ class KMeans(Mixture):
     def starts_on_sample(self) -> int | None:
         """Merged seeds cost more than the passes that follow them, and differ little in the end."""
         return 1 if self._merges else None
+
+    def width(self, params: Params, n_columns: int) -> int:
+        """The distances, or with few clusters the row itself."""
+        return max(super().width(params, n_columns), 2 * n_columns)
 
     def search_rows(self, n_columns: int) -> int:
         """Each row tells of every coordinate of its centre, so more columns need no more rows."""

@@ -19,19 +19,23 @@ Centres = Float[Array, "centre column"]
 _MOST_CANCELLATION = 256
 """How many times ‖x‖² may exceed the distances that the product formula takes from it."""
 
-_MOST_UNROLLED = 48
+_MOST_UNROLLED = 128
 _MOST_DIRECT_COLUMNS = 4
 _FEW_COLUMNS = 32
 
 
 def uses_product(n_centres: int, n_columns: int) -> bool:
     """Whether ‖x‖² - 2x·c + ‖c‖², a matrix product, is worth the digits that it cancels."""
-    return n_columns > _MOST_DIRECT_COLUMNS and n_centres * n_columns > _MOST_UNROLLED
+    return n_columns > _MOST_DIRECT_COLUMNS and not _is_unrolled(n_centres, n_columns)
+
+
+def _is_unrolled(n_centres: int, n_columns: int) -> bool:
+    return n_columns <= _FEW_COLUMNS and n_centres * n_columns <= _MOST_UNROLLED
 
 
 def nearest(x: Rows, centres: Centres) -> tuple[Float[Array, " row"], Int[Array, " row"]]:
     """The squared distance to the nearest centre, and its index."""
-    if centres.size <= _MOST_UNROLLED:
+    if _is_unrolled(*centres.shape):
         return _apart(_in_one_loop, x, centres)
     if not uses_product(*centres.shape):
         return _apart(lambda x, c: first_minimum(squared_distances(c, x)), x, centres)
@@ -96,7 +100,7 @@ def _apart(function: Callable[[Rows, Centres], T], x: Rows, centres: Centres) ->
 def _norms(x: Rows) -> Float[Array, " row"]:
     if x.shape[1] > _FEW_COLUMNS:
         return (x * x).sum(axis=1)
-    return jnp.asarray(sum(column * column for column in x.T))
+    return (x.T * x.T).sum(axis=0)
 
 
 def _largest(values: Float[Array, " row"]) -> Array:
@@ -117,6 +121,8 @@ def _folded(values: Float[Array, " row"], combine: Any) -> Array:
 def _without_norms(x: Rows, centres: Centres) -> Float[Array, "centre row"]:
     """‖c‖² / 2 - x·c, as one product."""
     halves = 0.5 * (centres * centres).sum(axis=1, keepdims=True)
+    if x.shape[1] > _FEW_COLUMNS and x.shape[1] >= len(centres):
+        return halves - centres @ x.T  # Copying the rows would cost more than adding afterwards.
     return jnp.concatenate([-centres, halves], axis=1) @ with_ones(x).T
 
 
