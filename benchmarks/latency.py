@@ -22,7 +22,7 @@ jaxem.fit(jaxem.GMM(2), numpy.loadtxt(sys.argv[1], delimiter=",", skiprows=1))
 
 # Pairs of tolerances, at each of which jaxem should reach scikit-learn's objective or better.
 TOLERANCES = [(1e-9, 1e-6), (3e-3, 1e-3)]
-N_FITS, N_FITS_IN_LOOP = 1000, 100
+N_FITS = 1000
 
 
 def first_fit(gpu):
@@ -52,23 +52,19 @@ def many_fits(gpu, n=200, d=2, k=3):
         given = {"weights_init": start["weights"], "precisions_init": start["covariance"]}
         options = {"init_params": "random_from_data", "tol": tol, "max_iter": 1000, **given}
         with threadpool_limits(1):  # With which it is fastest.
-            return [
-                GaussianMixture(k, means_init=rows[:k], **options).fit(rows)
-                for rows in x[:N_FITS_IN_LOOP]
-            ]
+            return [GaussianMixture(k, means_init=rows[:k], **options).fit(rows) for rows in x]
 
     for our_tol, their_tol in TOLERANCES:
         print(f"{N_FITS:,} GMMs of {n} x {d}, K = {k}, to scikit-learn's tol = {their_tol} (ms)")
-        print(f"  Both objectives, and scikit-learn's time, are from the first {N_FITS_IN_LOOP}.")
         calls = {"jaxem": (ours, our_tol), "sklearn": (theirs, their_tol)}
         times = race(installed({name: functools.partial(*c) for name, c in calls.items()}), 1)
         cold, warm, found = times["jaxem"]
-        objective = found[:N_FITS_IN_LOOP].mean() / n
+        objective = found.mean() / n
         rows = {"jaxem": {"warm": ms(warm), "objective": objective, "cold": ms(cold)}}
         if "sklearn" in times:
             _, warm, fits = times["sklearn"]
-            objective = np.mean([fit.score(part) for fit, part in zip(fits, x, strict=False)])
-            rows["sklearn"] = {"warm": ms(warm * N_FITS / N_FITS_IN_LOOP), "objective": objective}
+            objective = np.mean([fit.score(part) for fit, part in zip(fits, x, strict=True)])
+            rows["sklearn"] = {"warm": ms(warm), "objective": objective}
         show(rows)
 
 

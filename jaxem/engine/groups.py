@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-_NUMBERS_IN_GROUP = 2**16
+_NUMBERS_IN_GROUP = 2**13
 
 
 def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
