@@ -8,8 +8,15 @@ import numpy as np
 import jaxem
 from benchmarks.timing import blobs, installed, ms, race, seconds, show
 
-GMM_SHAPES = [(300, 2, 3), (100_000, 5, 6), (1_000_000, 8, 10)]
-KMEANS_SHAPES = [(2_000, 10, 8), (200_000, 24, 64), (1_000_000, 3, 10)]
+# Rows, columns, components, and how far apart the groups lie.
+GMM_SHAPES = [(300, 2, 3, 2), (100_000, 5, 6, 2), (1_000_000, 8, 10, 2)]
+KMEANS_SHAPES = [
+    (2_000, 10, 8, 2),
+    (200_000, 24, 64, 2),
+    (131_072, 128, 256, 0.5),
+    (200_000, 16, 64, 0.5),
+    (1_000_000, 3, 10, 2),
+]
 
 # Log-likelihoods per row that are this close count as the same: ten units of float32's rounding.
 LEVEL = 1e-5
@@ -21,9 +28,9 @@ def fit(model, x):
 
 def defaults(gpu):
     for kind, shapes in (("GMM", GMM_SHAPES), ("KMeans", KMEANS_SHAPES)):
-        for n, d, k in shapes:
-            print(f"Default {kind}, {n:,} x {d}, K = {k}, float32 (ms)")
-            x, model = blobs(n, d, k, separation=2), getattr(jaxem, kind)(k)
+        for n, d, k, apart in shapes:
+            print(f"Default {kind}, {n:,} x {d}, K = {k}, separation {apart}, float32 (ms)")
+            x, model = blobs(n, d, k, apart), getattr(jaxem, kind)(k)
             calls = {"jaxem": (fit, model, x), "sklearn": (sklearn_fit, kind, k, x)}
             times = race(installed({name: functools.partial(*c) for name, c in calls.items()}), 2)
             rows = {name: {"warm": ms(w), "cold": ms(c)} for name, (c, w, _) in times.items()}
@@ -31,6 +38,9 @@ def defaults(gpu):
             rows["jaxem"]["objective"] = (ours.objective if kind == "GMM" else -ours.inertia) / n
             if n >= 100_000:
                 rows["jaxem"]["final fit"] = ms(final_fit_seconds(ours, x))
+            else:
+                one = functools.partial(jaxem.fit, model, x, n_init=1)
+                rows["jaxem"]["one start"] = ms(race({"one": one}, 2)["one"][1])
             if "sklearn" in times:
                 rows["sklearn"]["objective"] = times["sklearn"][2].score(x) / (
                     1 if kind == "GMM" else n
@@ -40,9 +50,9 @@ def defaults(gpu):
 
 def same_likelihood(gpu, shapes=GMM_SHAPES[1:]):
     """scikit-learn's default stops short, so give it the iterations to come level."""
-    for n, d, k in shapes:
+    for n, d, k, apart in shapes:
         print(f"A first default GMM fit, {n:,} x {d}, K = {k}, and the same likelihood (ms)")
-        x = blobs(n, d, k, separation=2)
+        x = blobs(n, d, k, apart)
         jax.clear_caches()
         elapsed, ours = seconds(fit, jaxem.GMM(k), x)
         rows = {"jaxem": {"cold": ms(elapsed), "objective": ours.objective / n}}

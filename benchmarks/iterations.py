@@ -13,7 +13,7 @@ SHORT = 2
 # Rows, columns, components, and the further iterations of the long fit.
 GMM_SHAPES = [(2**20, 2, 8, 10), (2**18, 16, 16, 6), (2**16, 64, 32, 4)]
 DIAGONAL_SHAPES = [(2**20, 2, 8, 10), (2**18, 16, 16, 10), (2**16, 128, 64, 8)]
-KMEANS_SHAPES = [(2**20, 2, 8, 80), (2**18, 16, 64, 40), (2**17, 128, 256, 15)]
+KMEANS_SHAPES = [(2**20, 2, 8, 80), (2**18, 16, 64, 40), (2**17, 128, 256, 15), (2**18, 48, 12, 20)]
 GPU_GMM_SHAPES = [(2**24, 2, 8, 20), (2**22, 16, 16, 20), (2**20, 64, 32, 20)]
 GPU_KMEANS_SHAPES = [(2**24, 2, 8, 20), (2**22, 16, 64, 20), (2**20, 128, 1024, 20)]
 
@@ -109,17 +109,22 @@ def compare(title, contenders, shapes, repeats):
         can_deadlock = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
         if d >= 64 and can_deadlock and present.pop("gmmx", None):
             print("  gmmx: skipped, its batched factorisations deadlock in jaxlib 0.10")
-        calls = {
-            (name, length): functools.partial(fit, x, k, length)
-            for name, fit in present.items()
-            for length in (SHORT + extra, SHORT)
-        }
-        times, rows = race(calls, repeats), {}
-        for name in present:
-            (cold, long, score), short = times[name, SHORT + extra], times[name, SHORT][1]
-            figures = {"iteration": (long - short) / extra, "cold": cold, "warm": long}
-            rows[name] = {label: ms(t) for label, t in figures.items()} | {"objective": score()}
-        show(rows)
+        fits = {name: functools.partial(fit, x, k) for name, fit in present.items()}
+        show(per_iteration(fits, extra, repeats))
+
+
+def per_iteration(fits, extra, repeats):
+    calls = {
+        (name, length): functools.partial(fit, length)
+        for name, fit in fits.items()
+        for length in (SHORT + extra, SHORT)
+    }
+    times, rows = race(calls, repeats), {}
+    for name in fits:
+        (cold, long, score), short = times[name, SHORT + extra], times[name, SHORT][1]
+        figures = {"iteration": (long - short) / extra, "cold": cold, "warm": long}
+        rows[name] = {label: ms(t) for label, t in figures.items()} | {"objective": score()}
+    return rows
 
 
 def gmm(gpu):

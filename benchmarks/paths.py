@@ -207,8 +207,7 @@ def method(fitted, name):
 
 
 def objective(entry, fitted, x):
-    """The log-likelihood, or minus the inertia, per row of the first few."""
-    x = x[:2000]
+    """The log-likelihood, or minus the inertia, per row."""
     if "score_samples" in entry.methods:
         return float(method(fitted, "score_samples")(x).mean(dtype=float))
     return -float((fitted.transform(x).min(axis=1) ** 2).mean(dtype=float))

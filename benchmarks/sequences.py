@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jaxem
-from benchmarks.iterations import SHORT, identities
-from benchmarks.timing import installed, ms, race, show
+from benchmarks.iterations import SHORT, identities, per_iteration
+from benchmarks.timing import installed, show
 
 # Sequences, steps in each, columns, states, and the further iterations of the long fit.
 SHAPES = [(1, 200_000, 4, 8, 8), (1000, 200, 4, 8, 8)]
@@ -85,17 +85,3 @@ def hmm(gpu, shapes=SHAPES, repeats=2):
         x, present = sequences(n, length, d, k), installed(contenders)
         fits = {name: functools.partial(fit, x, k) for name, fit in present.items()}
         show(per_iteration(fits, extra, repeats))
-
-
-def per_iteration(fits, extra, repeats):
-    calls = {
-        (name, length): functools.partial(fit, length)
-        for name, fit in fits.items()
-        for length in (SHORT + extra, SHORT)
-    }
-    times, rows = race(calls, repeats), {}
-    for name in fits:
-        (cold, long, score), short = times[name, SHORT + extra], times[name, SHORT][1]
-        figures = {"iteration": (long - short) / extra, "cold": cold, "warm": long}
-        rows[name] = {label: ms(t) for label, t in figures.items()} | {"objective": score()}
-    return rows

@@ -25,11 +25,16 @@ def kernels(monkeypatch):
 
 @pytest.mark.parametrize(
     "model",
-    [jaxem.GMM(2), pytest.param(jaxem.GMM(2, "diag", prior=True), marks=pytest.mark.slow)],
+    [
+        jaxem.GMM(2),
+        pytest.param(jaxem.GMM(2, "diag", prior=True), marks=pytest.mark.slow),
+        pytest.param(jaxem.HMM(jaxem.families.Gaussian(), 2), marks=pytest.mark.slow),
+    ],
     ids=repr,
 )
 def test_it_takes_the_same_steps(model, kernels, monkeypatch):
     x, weights = 1e4 + groups(gap=2.0)[0] @ [[1, 0.5], [0, 2]], np.arange(272) % 3
+    weights = None if model.sequential else weights
     found = steps(model, x, {"mean": x[:2]}, 6, weights=weights)
     assert kernels == [True] * 7
     monkeypatch.setattr(driver, "_WORTH_THREADS", np.inf)
@@ -49,6 +54,6 @@ def test_float32_keeps_its_digits_for_far_and_thin_components(gap, size, kernels
     variances = [exact[z == k].var(axis=0) for k in range(2)]
     np.testing.assert_allclose(fit.params["covariance"].diagonal(0, 1, 2), variances, rtol=1e-3)
     # Centring moves a row by up to eps·gap. Expanding would lose eps·(gap / size)² in each.
-    slack = 0.02 if size == 1 else len(x) * np.finfo(x.dtype).eps * gap / size / 4
+    slack = 0.02 if size == 1 else len(x) * 2.0**-23 * gap / size / 4
     assert fit.log_likelihood == pytest.approx(log_likelihood(fit.params, exact), abs=slack)
     assert kernels == {(16, 1): [1, 1], (16, 1e-3): [1, 0, 0], (3000, 1): [0, 0]}[gap, size]

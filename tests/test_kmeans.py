@@ -25,7 +25,7 @@ def test_it_follows_lloyd_on_the_wine_data(load):
     np.testing.assert_allclose(fit.transform(x), lloyd.transform(x), rtol=1e-7)
 
 
-@pytest.mark.parametrize(("d", "k"), [(2, 4), (2, 40), (12, 8), (40, 8)])
+@pytest.mark.parametrize(("d", "k"), [(2, 4), (2, 40), (12, 8), (24, 8), (12, 30), (40, 8)])
 def test_every_kernel_is_exact_for_near_and_far_clusters_in_float32(d, k):
     rng = np.random.default_rng(0)
     for reach in (1, 50, 1e4):

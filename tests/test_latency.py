@@ -3,9 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from scipy.stats import norm
+from helpers import assert_trees_close
+from scipy.stats import kstest, norm
 
 import jaxem
+from jaxem.core.branching import worst
 from jaxem.engine import groups
 
 
@@ -32,6 +34,43 @@ def test_groups_give_what_vmap_gives(n):
 
     limits, values = np.float32([10, 100]), np.arange(1, n + 1, dtype=np.float32)
     np.testing.assert_array_equal(nested(grouped), nested(doubled_past))
+
+
+def test_a_rare_branch_stays_a_branch_under_vmap():
+    def rare(flag):
+        return jax.lax.cond(worst(flag), lambda: 1, lambda: 0)
+
+    nested, flags = jax.vmap(jax.vmap(rare)), np.zeros((2, 3), bool)
+    assert " cond[" in str(jax.make_jaxpr(nested)(flags))
+    assert not nested(flags).any()
+    flags[1, 2] = True
+    assert nested(flags).all()
+
+
+def test_one_fit_on_its_floor_changes_no_other_under_vmap():
+    x = np.random.default_rng(0).normal(size=(3, 50, 2))
+    x[1, :, 1] = 2 * x[1, :, 0]
+    start = {"weights": np.ones(1), "mean": np.zeros((1, 2)), "covariance": np.eye(2)[None]}
+
+    def fitted(rows):
+        return jaxem.run(jaxem.GMM(1), start, rows).params["covariance"][0]
+
+    with jax.enable_x64():
+        found = np.array(jax.vmap(fitted)(x))
+    assert np.linalg.eigvalsh(found[1])[0] > 1e-10
+    assert_trees_close(list(found[::2]), [np.cov(rows.T, ddof=0) for rows in x[::2]], rtol=1e-12)
+
+
+def test_the_pieces_of_a_large_sample_are_independent():
+    covariance = np.array([[4.0, 1.0], [1.0, 1.0]])
+    params = {"weights": np.ones(1), "mean": np.ones((1, 2)), "covariance": covariance[None]}
+    density = jaxem.Density(jaxem.GMM(1), params, None, np.dtype(float), np.zeros(2))
+    x = density.sample(50_001, seed=0)
+    assert x.shape == (50_001, 2) and len(np.unique(x)) == x.size
+    np.testing.assert_array_equal(x, density.sample(50_001, seed=0))
+    z = np.linalg.solve(np.linalg.cholesky(covariance), (x - 1).T)
+    assert kstest(z.ravel(), "norm").pvalue > 0.01 and abs(np.corrcoef(z)[0, 1]) < 0.02
+    assert density.sample(0).shape == (0, 2)
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64, np.int64])

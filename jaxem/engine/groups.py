@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
@@ -36,7 +37,7 @@ def in_groups(function: Callable[..., Any], size: int, *args: Any) -> Any:
             return one(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values()))
 
         def of_group(places: Any) -> list[Any]:
-            return jax.vmap(of_own)({i: leaf[places] for i, leaf in mapped.items()})
+            return jax.vmap(of_own)({i: jnp.asarray(a)[places] for i, a in mapped.items()})
 
         # The last group is filled up with copies, since a remainder would be compiled apart.
         n_groups = max(-(-n // max(_NUMBERS_IN_GROUP // size, 1)), 1)

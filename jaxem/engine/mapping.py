@@ -56,7 +56,7 @@ def map_rows(
     like = data if like is None else like
     layout = layout_for(width, like)
     n_blocks, most = layout.n_blocks(data), layout.n_blocks(like)
-    capacity = 1 if most == 1 else 8 if most <= 16 else 32
+    capacity = 1 if most == 1 else 8 if most <= 128 else 32
     args = jax.tree.map(to_device, args) if n_blocks > capacity else args
     program = compiled(_map_blocks, term, brief=capacity == 1)
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#555555")
 """Okabe and Ito's palette, which every common form of colour blindness tells apart."""
 
-BLUE, ORANGE, GREEN = COLOURS[:3]
+BLUE, ORANGE = COLOURS[:2]
 DARK, GREY, PALE = "0.1", "0.5", "0.85"
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
