@@ -1,6 +1,7 @@
 """The loops, the reduction, the bound, and a model written from scratch."""
 
 import _thread
+import inspect
 import signal
 import subprocess
 import sys
@@ -232,3 +233,20 @@ def test_long_work_shows_progress_and_stops_on_ctrl_c(monkeypatch, capsys, reque
     assert "passes" in capsys.readouterr().err
     assert jaxem.fit(Restless(0.1), X[:, 0], progress=False).converged
     assert not capsys.readouterr().err
+
+
+def test_a_callers_strict_promotion_rules_change_nothing():
+    x, model = X[:250].astype(np.float32), jaxem.GMM(2, "diag")
+
+    def mean(x, start):
+        return jaxem.run(model, start, x).params["mean"][0, 0]
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        fit = jaxem.fit(model, x, n_init=2)
+        log_prob, slopes = fit.log_prob(x), jax.grad(mean)(x, fit.params)
+    assert log_prob.sum() == pytest.approx(fit.log_likelihood, rel=1e-5)
+    assert slopes[:, 0].sum() == pytest.approx(1, rel=1e-3)
+
+
+def test_a_model_shows_its_own_arguments():
+    assert list(inspect.signature(jaxem.KMeans).parameters)[:2] == ["n_clusters", "temperature"]

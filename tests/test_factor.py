@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, count_compilations, log_likelihood, same_partition
+from jax.test_util import check_grads
 from scipy.stats import ortho_group
 
 import jaxem
@@ -134,9 +135,16 @@ def test_no_nearby_or_random_rotation_is_simpler(rotate, gamma, normalise):
         assert criterion(rotated @ turn) <= criterion(rotated)
 
 
+@pytest.mark.parametrize("rotate", [varimax, quartimax])
+def test_a_rotation_has_the_derivative_of_its_optimum(rotate):
+    with jax.enable_x64():
+        check_grads(rotate, (np.random.default_rng(0).normal(size=(9, 3)),), 1, eps=1e-5)
+
+
 @pytest.mark.slow
-def test_run_has_the_derivative_of_the_optimum():
-    x, model = scores(), FactorAnalysis(2)
+@pytest.mark.parametrize("rotation", [None, "varimax"])
+def test_run_has_the_derivative_of_the_optimum(rotation):
+    x, model = scores(), FactorAnalysis(2, rotation=rotation)
     start, change = jaxem.fit(model, x).params, np.random.default_rng(0).normal(size=x.shape)
 
     def summary(x):

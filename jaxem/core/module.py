@@ -1,5 +1,7 @@
 """Immutable objects that pass through `jit` with no registration or decorator."""
 
+import inspect
+import types
 from abc import ABCMeta
 from typing import Any, Self
 
@@ -12,6 +14,11 @@ class _Sealing(ABCMeta):
         instance = super().__call__(*args, **kwargs)
         instance._seal()
         return instance
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """That of `__init__`, for `help` and notebooks, which would show that of `__call__`."""
+        return inspect.signature(types.MethodType(cls.__init__, cls))  # type: ignore[misc]
 
 
 class Module(metaclass=_Sealing):

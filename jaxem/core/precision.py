@@ -1,7 +1,8 @@
 """Two precisions: rows are processed in the data's, while θ and sums over rows are wide."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -16,9 +17,18 @@ def wide() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def allow_float64() -> Any:
+@contextlib.contextmanager
+def allow_float64() -> Iterator[None]:
     """A context, local to the thread, in which JAX keeps float64 if the device has it."""
-    return jax.enable_x64(jax.default_backend() != "tpu")
+    with jax.enable_x64(jax.default_backend() != "tpu"), usual_promotion():
+        yield
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """NumPy's rules for mixing types and ranks, whatever the caller asks of its own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
@@ -39,7 +49,8 @@ def keeps_precision(function: F) -> F:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if wide() == np.float64 or _is_tracing((args, kwargs)):
-            return function(*args, **kwargs)
+            with usual_promotion():
+                return function(*args, **kwargs)
         with allow_float64():
             return jax.device_get(function(*args, **kwargs))
 

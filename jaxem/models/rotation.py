@@ -57,14 +57,18 @@ def quartimax(loadings: Loadings, *, normalise: bool = True) -> Loadings:
 
 @jax.jit
 def _orthomax(loadings: Loadings, gamma: Any, normalise: Any) -> Loadings:
-    """Maximise Σⱼ [Σᵢ wᵢⱼ⁴ - γ(Σᵢ wᵢⱼ²)² / D] by turning each pair of factors to its best angle."""
-    n_columns, n_factors = loadings.shape
-    if n_factors == 1:
+    if loadings.shape[1] == 1:
         return loadings
-    lengths = jnp.linalg.norm(loadings, axis=1, keepdims=True)
-    lengths = jnp.where(normalise, lengths, lengths.max())
-    lengths = jnp.where(lengths > 0, lengths, 1)
-    eps = jnp.finfo(loadings.dtype).eps
+    squares = (loadings**2).sum(axis=1, keepdims=True)
+    squares = jnp.where(normalise, squares, squares.max())
+    lengths = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    return _simplest(loadings / lengths, gamma) * lengths
+
+
+@jax.custom_jvp
+def _simplest(loadings: Loadings, gamma: Any) -> Loadings:
+    """Maximise Σⱼ [Σᵢ wᵢⱼ⁴ - γ(Σᵢ wᵢⱼ²)² / D] by turning each pair of factors to its best angle."""
+    (n_columns, n_factors), eps = loadings.shape, jnp.finfo(loadings.dtype).eps
 
     def turn(factors: Array, pair: Any) -> tuple[Array, Array]:
         # With a row as the complex number w, turning by φ multiplies w⁴ by exp(-4iφ).
@@ -82,5 +86,23 @@ def _orthomax(loadings: Loadings, gamma: Any, normalise: Any) -> Loadings:
     def goes_on(carry: tuple[Array, Any, Any]) -> Any:
         return (carry[1] > eps**0.75) & (carry[2] < _MOST_SWEEPS)
 
-    start = ((loadings / lengths).T, jnp.ones((), loadings.dtype), 0)
-    return lax.while_loop(goes_on, sweep, start)[0].T * lengths
+    return lax.while_loop(goes_on, sweep, (loadings.T, jnp.ones((), loadings.dtype), 0))[0].T
+
+
+@_simplest.defjvp
+def _simplest_jvp(primals: Any, tangents: Any) -> tuple[Loadings, Loadings]:
+    """The change under the same rotation, plus the turn that keeps every angle at its best."""
+    (loadings, gamma), best = primals, _simplest(*primals)
+    pairs = np.triu_indices(best.shape[1], 1)
+
+    def slopes(w: Loadings) -> Array:
+        pull = w.T @ (w**3 - gamma * w * (w**2).mean(axis=0, keepdims=True))
+        return (pull - pull.T)[pairs]
+
+    def turn(angles: Array) -> Loadings:
+        upper = jnp.zeros_like(best.T @ best).at[pairs].set(angles, unique_indices=True)
+        return best @ (upper - upper.T)
+
+    moved = tangents[0] @ (jnp.linalg.pinv(loadings) @ best)
+    curvature = jax.jacfwd(lambda a: slopes(best + turn(a)))(jnp.zeros(len(pairs[0]), best.dtype))
+    return best, moved - turn(jnp.linalg.pinv(curvature) @ jax.jvp(slopes, (best,), (moved,))[1])
