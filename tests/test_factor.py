@@ -142,6 +142,17 @@ def test_a_rotation_has_the_derivative_of_its_optimum(rotate):
 
 
 @pytest.mark.slow
+def test_the_objective_has_a_gradient_although_the_loadings_can_turn():
+    x, model = scores(), jaxem.PPCA(2)
+    fit = jaxem.fit(model, x)
+    with jax.enable_x64():
+        found = jax.grad(lambda w: jaxem.run(model, fit.params, x, weights=w).objective)(
+            np.ones(len(x))
+        )
+    np.testing.assert_allclose(found, fit.log_prob(x), rtol=1e-8)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rotation", [None, "varimax"])
 def test_run_has_the_derivative_of_the_optimum(rotation):
     x, model = scores(), FactorAnalysis(2, rotation=rotation)

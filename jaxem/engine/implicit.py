@@ -49,23 +49,29 @@ def respond(
     model, blocks = problem(inputs)
     if model.constraints_of(params) is not None and climbs(model, params, blocks.batch(0)):
         theta = inside(theta)
-        change = _at_stationary_point(problem, inputs, changes, unravel(theta))
+        change, is_flat = _at_stationary_point(problem, inputs, changes, unravel(theta)), False
     else:
-        theta, change = _at_fixed_point(problem, inputs, changes, params, model_moves)
+        theta, change, is_flat = _at_fixed_point(problem, inputs, changes, params, model_moves)
 
-    def finish(theta: Vector, inputs: Inputs) -> tuple[Params, Array]:
+    def finish(theta: Vector, scored: Vector, inputs: Inputs) -> tuple[Params, Array]:
         (model, blocks), params = problem(inputs), unravel(theta)
-        evidence = _total(log_evidence, (model, params), blocks)
+        evidence = _total(log_evidence, (model, unravel(scored)), blocks)
         objective = evidence + model.log_prior(params)
         return model.conclude(params, evidence / blocks.total_weight), objective
 
-    return jax.jvp(finish, (theta, inputs), (change, changes))[1]
+    tangents = (change, jnp.where(is_flat, 0, change), changes)
+    return jax.jvp(finish, (theta, theta, inputs), tangents)[1]
 
 
 def _at_fixed_point(
     problem: Problem, inputs: Inputs, changes: Inputs, params: Params, model_moves: bool
-) -> tuple[Vector, Vector]:
-    """Solve (I - ∂F/∂θ) dθ = ∂F/∂a da, in units that make the entries of θ comparable."""
+) -> tuple[Vector, Vector, Any]:
+    """Solve (I - ∂F/∂θ) dθ = ∂F/∂a da, in units that make the entries of θ comparable.
+
+    Returns:
+        θ; dθ; and whether the log evidence's slope in θ is mere rounding. Where θ is not
+        identified, as loadings are not, the transposed system has no solution for such a slope.
+    """
     theta, unravel = ravel_pytree(params)
     scale, is_carried, is_empty = _sensitivity(*lax.stop_gradient((*problem(inputs), params)))
     inward = lax.stop_gradient(jnp.where(is_carried, 0, inside(theta) - theta))
@@ -88,7 +94,18 @@ def _at_fixed_point(
     push = jax.jvp(lambda inputs: em_step(theta, inputs), (inputs,), (changes,))[1]
     product = jax.linearize(lambda point: point - em_step(point, inputs), theta)[1]
     solvers = (functools.partial(solve, unit=unit) for unit in (scale, 1 / scale))
-    return theta + inward, lax.custom_linear_solve(product, push, *solvers)
+    model, blocks = lax.stop_gradient(problem(inputs))
+    point, way = lax.stop_gradient((theta + inward, scale * _nudge(theta)))
+    slope = jax.jvp(lambda t: _total(log_evidence, (model, unravel(t)), blocks), (point,), (way,))[
+        1
+    ]
+    is_flat = jnp.abs(slope) < jnp.finfo(theta.dtype).eps ** 0.5 * blocks.total_weight
+    return theta + inward, lax.custom_linear_solve(product, push, *solvers), is_flat
+
+
+def _nudge(theta: Vector) -> Vector:
+    """A direction that is special to no model."""
+    return 1 + jnp.sin(jnp.arange(len(theta), dtype=theta.dtype)) / 2
 
 
 def _sensitivity(
@@ -115,8 +132,7 @@ def _sensitivity(
     zero = jnp.zeros((), theta.dtype)
     stats, shake = jax.jvp(lambda a: _total(shaken, (a,), blocks), (zero,), (zero + 1,))
     moved = jax.jvp(lambda s: m_step(model, params, s), (stats,), (shake,))[1]
-    nudge = 1 + jnp.sin(jnp.arange(len(theta), dtype=theta.dtype)) / 2
-    kept = jax.jvp(lambda t: m_step(model, unravel(t), stats), (theta,), (nudge,))[1]
+    kept = jax.jvp(lambda t: m_step(model, unravel(t), stats), (theta,), (_nudge(theta),))[1]
     least = negligible(theta.dtype)
     size = jnp.where(jnp.abs(theta) > least, jnp.abs(theta), 1)
     return (

@@ -282,7 +282,8 @@ class DiscreteModel(LatentVariableModel):
     def impute(self, params: Params, batch: Batch) -> tuple[Array, Array]:
         """Blend the components' conditionals, by the law of total variance."""
         if (completions := getattr(self.family, "completions", None)) is None:
-            raise NotImplementedError(f"{self.family!r} cannot fill in cells; Gaussian() can")
+            name = type(self.family).__name__
+            raise NotImplementedError(f"{name} cannot fill in cells; Gaussian can")
         q: Any = self.replace(temperature=1.0).e_step(params, batch)
         r, (means, variances) = q.probs.T[:, None], completions(self.of_family(params), batch)
         mean = (r * means).sum(axis=0)
