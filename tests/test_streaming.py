@@ -119,7 +119,7 @@ def test_a_file_that_is_written_during_the_fit_is_refused(tmp_path, monkeypatch)
         rows[2500, 0] *= -1
 
     monkeypatch.setattr(job.Monitor, "count", write)
-    with pytest.raises(ValueError, match="rows 2,500 to 2,999 differ"):
+    with pytest.raises(ValueError, match="rows 2,304 to 2,559 differ"):
         fitted("gmm", rows)
 
 
@@ -149,3 +149,13 @@ def test_rows_on_a_device_are_laid_out_there(name, monkeypatch):
     monkeypatch.setattr("jaxem.engine.blocks._on_host", None)
     assert_same(fitted(name, rows), expected)
     np.testing.assert_allclose(expected.log_prob(rows), scores, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_checksum_sees_signs_order_and_single_cells(dtype):
+    x = np.random.default_rng(0).normal(size=(509 * 8, 4)).astype(dtype)
+    nudged, swapped = x.copy(), x.copy()
+    nudged[7, 1], swapped[[3, 4]] = np.nextafter(x[7, 1], dtype(9)), x[[4, 3]]
+    changed = [x, -x, 2 * x, x * np.array([1, -1, 1, 1], dtype), x[::-1], nudged, swapped]
+    assert len(set(map(source.checksum, changed))) == len(changed)
+    assert source.checksum(np.asfortranarray(x)) == source.checksum(x)

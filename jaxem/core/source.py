@@ -141,14 +141,14 @@ class Source:
             raise _changed(f"it now ends after {n_rows:,} rows")
 
     def _sliced(self) -> Iterator[np.ndarray]:
-        step = max(CHUNK_CELLS // self.shape[1], 1)
+        step = chunk_rows(self.shape[1])
         for start in range(0, self._data.shape[0], step):
             yield to_matrix(self._data[start : start + step])[0]
 
     def _from_function(self) -> Iterator[np.ndarray]:
         batches = self._batches()
         if (first := next(batches, None)) is not None:
-            step = max(CHUNK_CELLS // first.shape[1], 1)
+            step = chunk_rows(first.shape[1])
             yield from _recut(itertools.chain([first], batches), itertools.repeat(step))
 
     def _batches(self) -> Iterator[np.ndarray]:
@@ -176,11 +176,17 @@ class Source:
             yield x.copy()  # The function may fill the same buffer again.
 
 
+def chunk_rows(n_columns: int) -> int:
+    """The rows read at a time: a power of two, so that a pass's pieces lie within chunks."""
+    return 1 << (max(CHUNK_CELLS // n_columns, 1).bit_length() - 1)
+
+
 def checksum(x: np.ndarray) -> int:
     """A mark of the cells and their order. Adding them up in columns first is faster than a CRC."""
     raw = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
-    folded = len(raw) - len(raw) % (4 * _FOLD)
-    sums = raw[:folded].view(np.uint32).reshape(-1, _FOLD).sum(axis=0, dtype=np.uint64)
+    # Changes of sign can cancel in the sums, so the last cells go in as they are.
+    folded = 8 * _FOLD * max(len(raw) // (8 * _FOLD) - 1, 0)
+    sums = raw[:folded].view(np.uint64).reshape(-1, _FOLD).sum(axis=0)
     return zlib.crc32(raw[folded:].data, zlib.crc32(sums.data, len(x)))
 
 

@@ -178,6 +178,8 @@ class HostPasses:
         self.rounds = [pieces[i : i + workers] for i in range(0, n_pieces, workers)]
         self.data, self.origin, self.layout, self.mesh = data, origin, layout, mesh
         self.capacity = int(np.diff(edges).max())
+        if data.is_streamed:  # A piece that spanned two chunks would have to be copied.
+            self.capacity = 1 << (self.capacity.bit_length() - 1)
         self._kept = jax.device_put(pack(data, origin, layout)) if keep else None
 
     def total(self, term: Term, *args: Any) -> Any:

@@ -146,7 +146,7 @@ def _data_mark(data: Dataset, mesh: Mesh | None) -> Any:
     if isinstance(data.x, source.Source):
         marks = data.x.marks
     else:
-        step = max(source.CHUNK_CELLS // data.n_columns, 1)
+        step = source.chunk_rows(data.n_columns)
         marks = [source.checksum(data.x[i : i + step]) for i in range(0, len(data), step)]
     own = (marks, data.dtype.name, data.index, data.weights, data.labels, data.lengths)
     if not hosts.spans_hosts(mesh):
