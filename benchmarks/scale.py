@@ -1,5 +1,6 @@
 """A GMM on a file of 8 GB, beside the same rows in memory. Linux only; needs 20 GB of memory."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import numpy as np
 import jaxem
 from benchmarks.iterations import identities, jaxem_fit
 from benchmarks.memory import resident
-from benchmarks.timing import blobs, in_new_process, seconds
+from benchmarks.timing import blobs, in_new_process, race, seconds
 
 ROWS, COLUMNS, K = 2**27, 16, 8
 SHORT, LONG = 1, 3
@@ -68,7 +69,9 @@ def measure(file, how, n_rows):
         elapsed, fit = seconds(lambda: jaxem.fit(jaxem.GMM(K), x, progress=False))
         return {"fit": elapsed, "passes": fit.n_passes, "peak": peak[0]}
     init = {"mean": np.array(x[:K]), "covariance": identities(x, K)}
-    _, short, long = (seconds(jaxem_fit, jaxem.GMM(K), x, init, n)[0] for n in (0, SHORT, LONG))
+    jaxem_fit(jaxem.GMM(K), x, init, 0)  # Compiles, and brings the file into the cache.
+    calls = {n: functools.partial(jaxem_fit, jaxem.GMM(K), x, init, n) for n in (SHORT, LONG)}
+    short, long = (min(times[:2]) for times in race(calls, 1).values())
     return {"iteration": (long - short) / (LONG - SHORT), "fit": long, "peak": peak[0]}
 
 
