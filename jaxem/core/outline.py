@@ -65,7 +65,7 @@ def stand_in_rows(data: Dataset, n_rows: int) -> np.ndarray:
 def remember_samples(data: Dataset) -> None:
     """Have a stream keep both samples from its next pass."""
     if isinstance(data.x, Source):
-        data.x.remember(np.union1d(stand_in_rows(data, len(data)), summary_rows(len(data))))
+        data.x.remember(_union(stand_in_rows(data, len(data)), summary_rows(len(data))))
 
 
 def outlined(data: Dataset) -> Dataset:
@@ -83,9 +83,14 @@ def weighted_sample(data: Dataset, n_rows: int) -> tuple[np.ndarray, Dataset]:
     """The stand-in's rows, and those rows weighted up to the data's total."""
     rows = stand_in_rows(data, n_rows)
     sample = data.take(rows).loaded()
-    if len(rows) < len(data) and len(rare := np.setdiff1d(data.rare_rows(sample.x), rows)):
-        sample = data.take(rows := np.union1d(rows, rare)).loaded()
+    if len(rows) < len(data) and len(wider := _union(rows, data.rare_rows(sample.x))) > len(rows):
+        sample = data.take(rows := wider).loaded()
     if len(rows) < len(data):
         weights = sample.counts * (data.total_weight / sample.total_weight)
         sample = dataclasses.replace(sample, weights=weights)
     return rows, sample
+
+
+def _union(rows: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """Two sets of positions as one, sorted. `np.union1d` hashes them, which takes seconds."""
+    return np.sort(np.concatenate([rows, np.setdiff1d(more, rows, assume_unique=True)]))
