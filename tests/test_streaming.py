@@ -39,6 +39,21 @@ def test_a_stream_matches_memory(name, tmp_path):
         assert_same(fitted(name, rows), in_memory(name))
 
 
+@pytest.mark.parametrize("dtype, n_columns", [(np.float32, 3), (np.float32, 40), (np.int16, 3)])
+def test_a_stream_far_from_zero_is_centred_in_any_type_and_order(dtype, n_columns, tmp_path):
+    rng = np.random.default_rng(0)
+    x = (30_000 + 3 * rng.normal(size=(1501, n_columns)) + rng.choice([0, 9], (1501, 1))).astype(
+        dtype
+    )
+    exact = x.astype(float)
+    labels = ((exact[:, None] - exact[:2]) ** 2).sum(axis=2).argmin(axis=1)
+    means = [exact[labels == k].mean(axis=0) for k in range(2)]
+    for rows in (x, np.asfortranarray(x)):
+        stream = mapped(rows, tmp_path)
+        fit = jaxem.fit(jaxem.KMeans(2), stream, init=x[:2], max_iter=1, algorithm="em", warn=False)
+        np.testing.assert_allclose(fit.params["mean"], means, rtol=0, atol=1e-4)
+
+
 def test_hdf5_and_zarr_are_fitted_and_scored_in_slices(tmp_path):
     expected = in_memory("gmm")
     with h5py.File(tmp_path / "x.h5", "w") as file:

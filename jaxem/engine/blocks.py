@@ -44,7 +44,8 @@ class Blocks(Module):
     """Rows in equal blocks, the last of them padded with a real row of weight 0.
 
     A block of few columns is stored with the row axis last, where a CPU can vectorise along it.
-    `weights` and `index` are None where they follow from `n_rows`.
+    `weights` and `index` are None where they follow from `n_rows`. If it `is_raw`, `x` holds the
+    rows as they were read, and each block is centred and turned only when it is in cache.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Blocks(Module):
         missing: int,
         is_first: Bool[Array, "block row"] | None = None,
         lanes: int = 1,
+        is_raw: bool = False,
     ) -> None:
         self.x = x
         self.origin = origin
@@ -70,11 +72,12 @@ class Blocks(Module):
         self.missing = missing
         self.is_first = is_first
         self.lanes = lanes
+        self.is_raw = is_raw
 
     @property
     def size(self) -> int:
         """The number of rows in a block."""
-        return self.x.shape[2 if _rows_last(len(self.origin)) else 1]
+        return self.x.shape[2 if _rows_last(len(self.origin)) and not self.is_raw else 1]
 
     @property
     def n_used(self) -> Any:
@@ -101,6 +104,10 @@ class Blocks(Module):
             weights = (places < n_left).astype(x.dtype)
         if index is None:
             index = jnp.minimum(i * self.size + places, self.n_rows - 1).astype(jnp.int32)
+        if self.is_raw:
+            x = x - self.origin.astype(x.dtype)
+            # The barrier stops XLA from doing this again inside every use of the block.
+            x = lax.optimization_barrier(x.T if _rows_last(len(self.origin)) else x)
         x = x.T if _rows_last(len(self.origin)) else x
         return Batch(
             x, self.origin, weights, index, labels, self.missing, block(self.is_first), self.lanes
@@ -140,10 +147,17 @@ def block_size(width: int, n_rows: int) -> int:
     return min(most, round_up(max(-(-n_rows // n_blocks), 8), steps=4))
 
 
-def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None = None) -> Blocks:
+def pack(
+    data: Dataset,
+    origin: np.ndarray,
+    layout: Layout,
+    capacity: int | None = None,
+    once: bool = False,
+) -> Blocks:
     """Centre, cast and lay out validated data, in one copy that JAX then shares.
 
     There is room for one of a few block counts, so that similar row counts share a program.
+    Rows that are read only `once` are not worth the copy, and stay raw if their type allows.
     """
     size, is_first = layout.size, None
     if data.lengths is not None:
@@ -152,9 +166,9 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
     capacity = capacity if capacity and capacity >= n_used else round_up(n_used, steps=1)
     origin = comparable(origin, data)
     lay_out = _on_device if isinstance(data.x, jax.Array) else _on_host
-    shape = (capacity, size)
+    shape, is_raw = (capacity, size), once and data.x.dtype == dtype
     return Blocks(
-        to_device(lay_out(data.x, origin, capacity, size, dtype)),
+        to_device(_raw(data.x, *shape) if is_raw else lay_out(data.x, origin, *shape, dtype)),
         to_device(origin.astype(wide())),
         n_rows=to_device(np.array(len(data))),
         total_weight=to_device(np.array(data.total_weight, wide())),
@@ -164,12 +178,19 @@ def pack(data: Dataset, origin: np.ndarray, layout: Layout, capacity: int | None
         missing=data.missing,
         is_first=per_row(is_first, shape, bool, padding=True),
         lanes=layout.lanes,
+        is_raw=is_raw,
     )
 
 
 def comparable(origin: np.ndarray, data: Dataset) -> np.ndarray:
     """Subtract in the wider of the two precisions, from an origin that both can hold."""
     return origin.astype(min(np.result_type(data.x.dtype, data.dtype), wide()))
+
+
+def _raw(rows: np.ndarray, capacity: int, size: int) -> np.ndarray:
+    if short := capacity * size - len(rows):
+        rows = np.concatenate([rows, np.broadcast_to(rows[-1], (short, rows.shape[1]))])
+    return rows.reshape(capacity, size, -1)
 
 
 def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dtype: Any) -> Any:

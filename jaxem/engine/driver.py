@@ -234,7 +234,8 @@ class Driver:
             / pass_cost(self.width, dataclasses.replace(data, outline=None))
             * len(data)
         )
-        rows = rows if keep else min(rows, 2**21 / data.n_columns)
+        most_cells = 2**22 if data.is_streamed else 2**21  # A stream's pieces are seldom copied.
+        rows = rows if keep else min(rows, most_cells / data.n_columns)
         return HostPasses(
             data, self.origin, self.layout, 1 + int(rows / self.layout.size), keep, self.mesh
         )

@@ -191,7 +191,7 @@ class HostPasses:
         def of_rows(piece: tuple[Dataset, Any]) -> Any:
             rows, device = piece
             with jax.default_device(device):
-                blocks = pack(rows, self.origin, self.layout, self.capacity)
+                blocks = pack(rows, self.origin, self.layout, self.capacity, self.data.is_streamed)
                 return jax.device_get(reduce(args, blocks, 0, self.layout.n_blocks(rows)))
 
         add = functools.partial(self.call, merge)
