@@ -222,6 +222,18 @@ def test_a_million_steps_in_float32():
 
 
 @pytest.mark.slow
+def test_a_long_sequence_loses_no_digits_to_its_float32_sums():
+    x, model = series(10**6 + 7)[0].astype(np.float32), HMM(Gaussian(), 2)
+    start = jaxem.fit(model, x[:2000], n_init=1).params
+    narrow, exact = (
+        jaxem.fit(model, x, init=start, max_iter=1, algorithm="em", dtype=dtype, warn=False).params
+        for dtype in (np.float32, np.float64)
+    )
+    for name, tolerance in {"transitions": 1e-6, "mean": 1e-5, "covariance": 2e-5}.items():
+        np.testing.assert_allclose(narrow[name], exact[name], rtol=0, atol=tolerance)
+
+
+@pytest.mark.slow
 def test_a_left_to_right_chain_is_found_and_keeps_its_zeros():
     rng = np.random.default_rng(0)
     z = [np.repeat([0, 1, 2, 3], rng.integers(5, 20, 4)) for _ in range(8)]

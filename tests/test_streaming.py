@@ -42,9 +42,8 @@ def test_a_stream_matches_memory(name, tmp_path):
 @pytest.mark.parametrize("dtype, n_columns", [(np.float32, 3), (np.float32, 40), (np.int16, 3)])
 def test_a_stream_far_from_zero_is_centred_in_any_type_and_order(dtype, n_columns, tmp_path):
     rng = np.random.default_rng(0)
-    x = (30_000 + 3 * rng.normal(size=(1501, n_columns)) + rng.choice([0, 9], (1501, 1))).astype(
-        dtype
-    )
+    centres = rng.choice([30_000, 30_009], (1501, 1))
+    x = (centres + 3 * rng.normal(size=(1501, n_columns))).astype(dtype)
     exact = x.astype(float)
     labels = ((exact[:, None] - exact[:2]) ** 2).sum(axis=2).argmin(axis=1)
     means = [exact[labels == k].mean(axis=0) for k in range(2)]

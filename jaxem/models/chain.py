@@ -28,6 +28,7 @@ LEAST_PREDICTED = 5e-16
 
 _MOST_STATES_FUSED = 32
 _PAIRS_AT_ONCE = 2**16
+_ROWS_IN_A_SUM = 2**12
 
 Rows = Float[Array, "state row"]
 Matrix = Float[Array, "state state"]
@@ -212,13 +213,26 @@ def _forward_backward(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marg
         ratio = trellis.scan(backward, (filtered, trellis.is_last), _ones, reverse=True)[1]
         smoothed = filtered * jnp.where(trellis.is_last, 1, transitions @ ratio)
         scale = 1 / _over_states(jnp.add, smoothed)  # Rounding makes it drift.
-        moves = transitions * (
-            filtered @ (ratio * jnp.where(trellis.is_last, 0, weights * scale)).T
-        )
+        later = ratio * jnp.where(trellis.is_last, 0, weights * scale)
+        moves = transitions * _sum_of_outers(filtered, later)
         return _Marginals(filtered, smoothed * scale, top + jnp.log(evidence), moves)
 
     is_safe = _over_states(jnp.minimum, transitions.T @ filtered).min() > LEAST_PREDICTED
     return lax.cond(worst(~is_safe), lambda: _smooth_in_logs(trellis, weights), scaled)
+
+
+def _sum_of_outers(left: Rows, right: Rows) -> Matrix:
+    """Σₜ leftₜ·rightₜᵀ, in runs: one float32 product over a million rows can be off by 0.1%."""
+    n_runs = left.shape[1] // _ROWS_IN_A_SUM
+
+    def add(total: Matrix, start: Any, size: int = _ROWS_IN_A_SUM) -> Matrix:
+        a, b = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (left, right))
+        return total + a @ b.T
+
+    total = add(jnp.zeros((), wide()), n_runs * _ROWS_IN_A_SUM, left.shape[1] % _ROWS_IN_A_SUM)
+    if n_runs:
+        total = lax.fori_loop(0, n_runs, lambda i, t: add(t, i * _ROWS_IN_A_SUM), total)
+    return total.astype(left.dtype)
 
 
 def _over_states(combine: Any, values: Rows) -> Float[Array, "1 row"]:

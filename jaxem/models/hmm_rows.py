@@ -14,6 +14,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.precision import wide
 
 _FEWEST_ROWS = 512
+_MOST_ROWS = 4096  # A CPU adds a product's terms in turn, and a longer float32 sum loses digits.
 
 
 def seen_rows(data: Dataset) -> tuple[Dataset, np.ndarray]:
@@ -58,7 +59,8 @@ def sum_tiles(
 
 def _tile_size(n_rows: int, width: int) -> int:
     """A block holds a whole sequence, however long, and a family's work on it would not fit."""
-    size = max((2**17 if jax.default_backend() == "cpu" else 2**26) // width, _FEWEST_ROWS)
+    on_cpu = jax.default_backend() == "cpu"
+    size = max(min(2**17 // width, _MOST_ROWS) if on_cpu else 2**26 // width, _FEWEST_ROWS)
     return n_rows if n_rows <= 4 * size else 1 << (size.bit_length() - 1)
 
 
