@@ -126,10 +126,15 @@ class Dataset:
             return self.outline.typical
         if len(rows := summary_rows(len(self))) == len(self):
             return dataclasses.replace(self, x=np.asarray(self.x))
+        return self.with_rare(rows)[1]
+
+    def with_rare(self, rows: np.ndarray) -> tuple[np.ndarray, "Dataset"]:
+        """These sorted positions and any `rare_rows` that they miss, and all those rows, loaded."""
         sample = self.take(rows).loaded()
-        if len(rare := self.rare_rows(sample.x)):
-            sample = self.take(np.union1d(rows, rare)).loaded()
-        return sample
+        if len(rows) == len(self):
+            return rows, sample
+        wider = union(rows, self.rare_rows(sample.x))
+        return wider, sample if len(wider) == len(rows) else self.take(wider).loaded()
 
     @property
     def stand_in(self) -> "Dataset":
@@ -239,6 +244,11 @@ class Dataset:
             seen = np.unique(np.vstack([seen, np.nan_to_num(rows, nan=np.inf)]), axis=0)
             start, size = start + size, min(4 * size, max(size, 1 << 18))
         return len(seen)
+
+
+def union(rows: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """Two sets of positions as one, sorted. `np.union1d` hashes them, which can take seconds."""
+    return np.sort(np.concatenate([rows, np.setdiff1d(more, rows, assume_unique=True)]))
 
 
 def summary_rows(n_rows: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxem.core.convert import Names
-from jaxem.core.data import Dataset, Outline, summary_rows
+from jaxem.core.data import Dataset, Outline, summary_rows, union
 from jaxem.core.reading import assemble, check_cells
 from jaxem.core.sequences import join
 from jaxem.core.source import Source, is_lazy
@@ -65,7 +65,7 @@ def stand_in_rows(data: Dataset, n_rows: int) -> np.ndarray:
 def remember_samples(data: Dataset) -> None:
     """Have a stream keep both samples from its next pass."""
     if isinstance(data.x, Source):
-        data.x.remember(_union(stand_in_rows(data, len(data)), summary_rows(len(data))))
+        data.x.remember(union(stand_in_rows(data, len(data)), summary_rows(len(data))))
 
 
 def outlined(data: Dataset) -> Dataset:
@@ -81,16 +81,8 @@ def outlined(data: Dataset) -> Dataset:
 
 def weighted_sample(data: Dataset, n_rows: int) -> tuple[np.ndarray, Dataset]:
     """The stand-in's rows, and those rows weighted up to the data's total."""
-    rows = stand_in_rows(data, n_rows)
-    sample = data.take(rows).loaded()
-    if len(rows) < len(data) and len(wider := _union(rows, data.rare_rows(sample.x))) > len(rows):
-        sample = data.take(rows := wider).loaded()
+    rows, sample = data.with_rare(stand_in_rows(data, n_rows))
     if len(rows) < len(data):
         weights = sample.counts * (data.total_weight / sample.total_weight)
         sample = dataclasses.replace(sample, weights=weights)
     return rows, sample
-
-
-def _union(rows: np.ndarray, more: np.ndarray) -> np.ndarray:
-    """Two sets of positions as one, sorted. `np.union1d` hashes them, which takes seconds."""
-    return np.sort(np.concatenate([rows, np.setdiff1d(more, rows, assume_unique=True)]))

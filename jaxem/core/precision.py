@@ -11,6 +11,9 @@ import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+ROWS_IN_A_SUM = 2**12
+"""A CPU adds a product's terms in turn, so a much longer float32 sum loses digits."""
+
 
 def wide() -> np.dtype:
     """float64 where JAX currently allows it, and float32 otherwise."""

@@ -168,7 +168,7 @@ def pack(
     lay_out = _on_device if isinstance(data.x, jax.Array) else _on_host
     shape, is_raw = (capacity, size), once and data.x.dtype == dtype
     return Blocks(
-        to_device(_raw(data.x, *shape) if is_raw else lay_out(data.x, origin, *shape, dtype)),
+        to_device(_cut(data.x, *shape) if is_raw else lay_out(data.x, origin, *shape, dtype)),
         to_device(origin.astype(wide())),
         n_rows=to_device(np.array(len(data))),
         total_weight=to_device(np.array(data.total_weight, wide())),
@@ -187,10 +187,11 @@ def comparable(origin: np.ndarray, data: Dataset) -> np.ndarray:
     return origin.astype(min(np.result_type(data.x.dtype, data.dtype), wide()))
 
 
-def _raw(rows: np.ndarray, capacity: int, size: int) -> np.ndarray:
-    if short := capacity * size - len(rows):
+def _cut(rows: np.ndarray, n_blocks: int, size: int) -> np.ndarray:
+    """The rows as blocks, uncopied unless the last row must be repeated to fill them."""
+    if short := n_blocks * size - len(rows):
         rows = np.concatenate([rows, np.broadcast_to(rows[-1], (short, rows.shape[1]))])
-    return rows.reshape(capacity, size, -1)
+    return rows.reshape(n_blocks, size, -1)
 
 
 def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dtype: Any) -> Any:
@@ -202,9 +203,7 @@ def _on_host(rows: np.ndarray, origin: np.ndarray, capacity: int, size: int, dty
 
     def fill(first: int) -> None:
         run = rows[first * size : (first + step) * size]
-        if short := -len(run) % size:
-            run = np.concatenate([run, run[-1:].repeat(short, axis=0)])
-        source, shift = run.reshape(-1, size, n_columns), origin
+        source, shift = _cut(run, -(-len(run) // size), size), origin
         if _rows_last(n_columns):
             source, shift = source.swapaxes(1, 2), origin[:, None]
         np.subtract(

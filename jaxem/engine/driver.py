@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxem.core.data import Dataset
 from jaxem.core.model import LatentVariableModel, Params, Start
 from jaxem.core.precision import wide
+from jaxem.core.source import CHUNK_CELLS
 from jaxem.engine import iteration
 from jaxem.engine.blocks import Blocks, layout_for, pack, per_row
 from jaxem.engine.iteration import State
@@ -234,7 +235,7 @@ class Driver:
             / pass_cost(self.width, dataclasses.replace(data, outline=None))
             * len(data)
         )
-        most_cells = 2**22 if data.is_streamed else 2**21  # A stream's pieces are seldom copied.
+        most_cells = CHUNK_CELLS if data.is_streamed else 2**21  # A stream is seldom copied.
         rows = rows if keep else min(rows, most_cells / data.n_columns)
         return HostPasses(
             data, self.origin, self.layout, 1 + int(rows / self.layout.size), keep, self.mesh

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxem.core.data import Dataset, Outline, summary_rows
+from jaxem.core.data import Dataset, Outline, summary_rows, union
 from jaxem.core.encoding import fingerprint
 from jaxem.core.names import categories_of
 from jaxem.core.outline import weighted_sample
@@ -82,7 +82,7 @@ def pooled(data: Dataset) -> Dataset:
     def pick(values: Any) -> Any:
         return _joined(values[rows])
 
-    typical = _pool(data.take(np.union1d(usual, rare)))
+    typical = _pool(data.take(union(usual, rare)))
     return dataclasses.replace(data, outline=Outline(_pool(stand_in), typical, *figures, pick))
 
 

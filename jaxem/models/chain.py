@@ -21,14 +21,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxem.core.branching import worst
 from jaxem.core.module import Module
 from jaxem.core.posteriors import Assignment, Categorical, PointMass, first_minimum
-from jaxem.core.precision import keeps_precision, wide
+from jaxem.core.precision import ROWS_IN_A_SUM, keeps_precision, wide
 
 LEAST_PREDICTED = 5e-16
 """δ. Underflow changes a prediction above δ by a share of at most tiny / δ², which is below eps."""
 
 _MOST_STATES_FUSED = 32
 _PAIRS_AT_ONCE = 2**16
-_ROWS_IN_A_SUM = 2**12
 
 Rows = Float[Array, "state row"]
 Matrix = Float[Array, "state state"]
@@ -223,15 +222,15 @@ def _forward_backward(trellis: Trellis, weights: Float[Array, "1 row"]) -> _Marg
 
 def _sum_of_outers(left: Rows, right: Rows) -> Matrix:
     """Σₜ leftₜ·rightₜᵀ, in runs: one float32 product over a million rows can be off by 0.1%."""
-    n_runs = left.shape[1] // _ROWS_IN_A_SUM
+    n_runs = left.shape[1] // ROWS_IN_A_SUM
 
-    def add(total: Matrix, start: Any, size: int = _ROWS_IN_A_SUM) -> Matrix:
+    def add(total: Matrix, start: Any, size: int = ROWS_IN_A_SUM) -> Matrix:
         a, b = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (left, right))
         return total + a @ b.T
 
-    total = add(jnp.zeros((), wide()), n_runs * _ROWS_IN_A_SUM, left.shape[1] % _ROWS_IN_A_SUM)
+    total = add(jnp.zeros((), wide()), n_runs * ROWS_IN_A_SUM, left.shape[1] % ROWS_IN_A_SUM)
     if n_runs:
-        total = lax.fori_loop(0, n_runs, lambda i, t: add(t, i * _ROWS_IN_A_SUM), total)
+        total = lax.fori_loop(0, n_runs, lambda i, t: add(t, i * ROWS_IN_A_SUM), total)
     return total.astype(left.dtype)
 
 

@@ -11,10 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxem.core.batch import Batch
 from jaxem.core.data import Dataset
-from jaxem.core.precision import wide
+from jaxem.core.precision import ROWS_IN_A_SUM, wide
 
 _FEWEST_ROWS = 512
-_MOST_ROWS = 4096  # A CPU adds a product's terms in turn, and a longer float32 sum loses digits.
 
 
 def seen_rows(data: Dataset) -> tuple[Dataset, np.ndarray]:
@@ -60,7 +59,7 @@ def sum_tiles(
 def _tile_size(n_rows: int, width: int) -> int:
     """A block holds a whole sequence, however long, and a family's work on it would not fit."""
     on_cpu = jax.default_backend() == "cpu"
-    size = max(min(2**17 // width, _MOST_ROWS) if on_cpu else 2**26 // width, _FEWEST_ROWS)
+    size = max(min(2**17 // width, ROWS_IN_A_SUM) if on_cpu else 2**26 // width, _FEWEST_ROWS)
     return n_rows if n_rows <= 4 * size else 1 << (size.bit_length() - 1)
 
 
